@@ -1,0 +1,39 @@
+"""Reasoning: follow a chain of definitions, modulo 10."""
+
+import random
+import string
+
+from k3rl.chat import Effort, Message
+from k3rl.env import Environment, State, Task
+from k3rl_envs.tiny.styles import choose_style
+
+
+class Chain(Environment):
+    """`k=3,b=k+4,t=b-9,d=t+7,d?` has the answer 5."""
+
+    def generate(self, rng: random.Random) -> Task:
+        names = rng.sample(string.ascii_lowercase[:12], 1 + rng.randint(3, 4))
+        values, changes = [rng.randrange(10)], []
+        for _ in names[1:]:
+            changes.append(rng.choice([-1, 1]) * rng.randint(1, 9))
+            values.append((values[-1] + changes[-1]) % 10)
+        steps = [f"{new}={old}{change:+}" for old, new, change in zip(names, names[1:], changes)]
+        prompt = ",".join([f"{names[0]}={values[0]}", *steps, f"{names[-1]}?"])
+        return Task(prompt, {"names": names, "changes": changes, "values": values})
+
+    def demonstrate(self, task: Task, effort: Effort, rng: random.Random) -> list[Message]:
+        names, changes, values = (task.data[key] for key in ("names", "changes", "values"))
+        line = {
+            "long": "{new}={old}{change:+}={before}{change:+}={after}",
+            "medium": "{new}:{before}{change:+}={after}",
+            "short": "{new}{change:+}={after}",
+        }.get(choose_style(effort, rng))
+        working = [
+            line.format(old=old, new=new, change=change, before=before, after=after)
+            for old, new, change, before, after in zip(names, names[1:], changes, values, values[1:])
+            if line
+        ]
+        return [Message("assistant", str(values[-1]), ",".join(working))]
+
+    async def score(self, state: State, reply: Message) -> float:
+        return float(reply.content.strip() == str(state.task.data["values"][-1]))

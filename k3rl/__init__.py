@@ -1,0 +1,36 @@
+"""k3rl: the Kimi K3 post-training recipe. The names here load on first use, so importing it is instant."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from k3rl.chat import Message, ToolCall, load_chat
+    from k3rl.env import Environment, State, Task, tool
+    from k3rl.errors import InputError
+    from k3rl.model.store import load_model, save_model
+
+__all__ = [
+    "Environment",
+    "InputError",
+    "Message",
+    "State",
+    "Task",
+    "ToolCall",
+    "load_chat",
+    "load_model",
+    "save_model",
+    "tool",
+]
+_HOMES = {
+    "chat": ("Message", "ToolCall", "load_chat"),
+    "env": ("Environment", "State", "Task", "tool"),
+    "errors": ("InputError",),
+    "model.store": ("load_model", "save_model"),
+}
+
+
+def __getattr__(name: str) -> Any:
+    for home, names in _HOMES.items():
+        if name in names:
+            return getattr(importlib.import_module(f"k3rl.{home}"), name)
+    raise AttributeError(f"module 'k3rl' has no attribute {name!r}")

@@ -1,0 +1,81 @@
+"""A checkpoint's own chat format: finding it, and making one for a new model."""
+
+import json
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict
+from pathlib import Path
+
+from k3rl.chat.messages import ChatFormat, Conversation, render
+from k3rl.chat.template import Template
+from k3rl.chat.vocabulary import JsonVocabulary, TiktokenVocabulary, Vocabulary, train_vocabulary
+from k3rl.chat.xtml import RELEASE, SHORT, SPECIAL_TOKENS, Dialect, Xtml
+from k3rl.errors import InputError
+from k3rl.files import read_json
+from k3rl.model.locate import adapter_base, is_k3, locate
+
+DIALECT_FILE = "xtml.json"
+
+
+def load_chat(model: str | Path) -> ChatFormat:
+    """The chat format of a model folder or Hub name. None of the checkpoint's code is run."""
+    folder = locate(model, weights=False)
+    if base := adapter_base(folder):
+        return load_chat(base)
+    settings = folder / "tokenizer_config.json"
+    has_template = (folder / "chat_template.jinja").exists() or (
+        settings.exists() and "chat_template" in read_json(settings)
+    )
+    if is_k3(folder) and not (has_template and (folder / "tokenizer.json").exists()):
+        return _load_xtml(folder)
+    if not has_template:
+        raise InputError(f"{model} has no chat template. Use its instruct version, or add chat_template.jinja.")
+    from transformers import AutoTokenizer, PreTrainedTokenizerFast
+
+    loader = PreTrainedTokenizerFast if is_k3(folder) else AutoTokenizer
+    try:
+        return Template(loader.from_pretrained(folder, trust_remote_code=False))
+    except (OSError, ValueError) as error:
+        raise InputError(f"The tokenizer of {model} cannot be read: {error}") from None
+
+
+def _load_xtml(folder: Path) -> Xtml:
+    vocabulary: Vocabulary
+    if (folder / "tiktoken.model").exists():
+        vocabulary = TiktokenVocabulary(folder)
+    elif (folder / "tokenizer.json").exists():
+        vocabulary = JsonVocabulary(json.dumps(read_json(folder / "tokenizer.json")))
+    else:
+        raise InputError(f"{folder} has no tokenizer. Put tiktoken.model or tokenizer.json beside the weights.")
+    if missing := [name for name in SPECIAL_TOKENS if name not in vocabulary.special]:
+        raise InputError(f"The tokenizer in {folder} lacks XTML's {missing[0]} and has no chat template.")
+    if not (folder / DIALECT_FILE).exists():
+        return Xtml(vocabulary, RELEASE)
+    stored = read_json(folder / DIALECT_FILE)
+    if stored.pop("version", None) != 1:
+        raise InputError(f"{folder / DIALECT_FILE} comes from a newer k3rl. Upgrade k3rl to read it.")
+    return Xtml(vocabulary, Dialect(**stored))
+
+
+class _Collector:
+    """A vocabulary that only notes which texts the format asks it to encode."""
+
+    def __init__(self) -> None:
+        self.special = {name: n for n, name in enumerate(SPECIAL_TOKENS)}
+        self.texts: list[str] = []
+
+    def encode(self, text: str) -> list[int]:
+        self.texts.append(text)
+        return []
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        return ""
+
+
+def train_chat(conversations: Iterable[Conversation], size: int) -> tuple[dict[str, bytes], dict[str, int]]:
+    """Train a tokenizer for short XTML. Returns a model's side files, and its special tokens, which come last."""
+    collector = _Collector()
+    for conversation in conversations:
+        render(Xtml(collector, SHORT), conversation)  # made anew, so that the cue's tags count each time
+    document = train_vocabulary(collector.texts, SPECIAL_TOKENS, size)
+    files = {"tokenizer.json": document, DIALECT_FILE: json.dumps({"version": 1} | asdict(SHORT))}
+    return {name: text.encode() for name, text in files.items()}, JsonVocabulary(document).special

@@ -1,0 +1,114 @@
+"""The vocabularies of XTML models: the release's tiktoken file, or a `tokenizer.json`."""
+
+import base64
+import json
+import re
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Protocol
+
+import tiktoken
+from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
+
+from k3rl.errors import InputError
+from k3rl.files import read_json
+
+_UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"
+_LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"
+_LEAD, _CONTRACTION = r"[^\r\n\p{L}\p{N}]?", r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+# How Kimi's vocabulary splits text before merging. The release keeps this in code, which k3rl does not run.
+_KIMI_PIECES = (
+    rf"[\p{{Han}}]+|{_LEAD}{_UPPER}*{_LOWER}+{_CONTRACTION}|{_LEAD}{_UPPER}+{_LOWER}*{_CONTRACTION}"
+    r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+_KIMI_RESERVED = 256
+# Like the release, cut text where a run of spaces or of other characters passes 25,000: tiktoken overflows.
+_LONG_RUN = re.compile(r"(?<!\s)\s{25001,}|(?<!\S)\S{25001,}")
+
+# A small vocabulary may hold a whole tag header or tool list, and words of two letters or more. Digits,
+# one-letter names and operators stay single tokens, or a small model would have to learn each pairing.
+_SMALL_PIECES = r'\A\w+(?: \w+="[^"]*")+\z|\A\[\{.*\z|[A-Za-z]{2,}|\n *|.'
+
+
+class Vocabulary(Protocol):
+    special: dict[str, int]
+
+    def encode(self, text: str) -> list[int]:
+        """Never yields a special token."""
+
+    def decode(self, tokens: Sequence[int]) -> str: ...
+
+
+class JsonVocabulary:
+    def __init__(self, document: str) -> None:
+        self._whole = Tokenizer.from_str(document)
+        self.special = {token.content: i for i, token in self._whole.get_added_tokens_decoder().items()}
+        plain = json.loads(document) | {"added_tokens": [], "truncation": None, "padding": None}
+        self._plain = Tokenizer.from_str(json.dumps(plain))
+
+    def encode(self, text: str) -> list[int]:
+        return self._plain.encode(text, add_special_tokens=False).ids
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        return self._whole.decode(list(tokens), skip_special_tokens=False)
+
+
+class TiktokenVocabulary:
+    """`tiktoken.model` (a base64 token and its rank on each line), then 256 reserved tokens."""
+
+    def __init__(self, folder: Path) -> None:
+        path, ranks = folder / "tiktoken.model", {}
+        for number, line in enumerate(path.read_bytes().splitlines(), 1):
+            try:
+                if line.strip():
+                    token, rank = line.split()
+                    ranks[base64.b64decode(token, validate=True)] = int(rank)
+            except ValueError:
+                raise InputError(f"{path}, line {number}: expected a base64 token and its rank.") from None
+        if any(bytes([byte]) not in ranks for byte in range(256)):
+            raise InputError(f"{path} does not cover every byte. Download or copy the file again.")
+        named = read_json(folder / "tokenizer_config.json").get("added_tokens_decoder", {})
+        self._size = len(ranks) + _KIMI_RESERVED
+        self.special = {
+            named.get(str(i), {}).get("content", f"<|reserved_token_{i}|>"): i
+            for i in range(len(ranks), self._size)
+        }
+        self._encoding = tiktoken.Encoding(
+            "kimi", pat_str=_KIMI_PIECES, mergeable_ranks=ranks, special_tokens=self.special
+        )
+
+    def encode(self, text: str) -> list[int]:
+        tokens = []
+        for first in range(0, len(text), 400_000):
+            part = text[first : first + 400_000]
+            cuts = [c for run in _LONG_RUN.finditer(part) for c in range(run.start() + 25_000, run.end(), 25_000)]
+            for start, end in zip([0, *cuts], [*cuts, len(part)]):
+                tokens += self._encoding.encode_ordinary(part[start:end])
+        return tokens
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        return self._encoding.decode([token for token in tokens if token < self._size])
+
+
+def train_vocabulary(texts: Iterable[str], special: Sequence[str], size: int) -> str:
+    """A `tokenizer.json` of at most `size` tokens: the 256 bytes, the pieces that save most, then `special`.
+
+    Learning merges instead would fill a small vocabulary with the halves of long headers.
+    """
+    splitter = pre_tokenizers.Sequence(
+        [
+            pre_tokenizers.Split(Regex(_SMALL_PIECES), "isolated"),
+            pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
+        ]
+    )
+    saved = Counter[str]()
+    for text, count in Counter(texts).items():
+        for piece, _ in splitter.pre_tokenize_str(text):
+            saved[piece] += count * (len(piece) - 1)
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    pieces = [piece for piece, _ in (+saved).most_common(size - len(alphabet) - len(special))]
+    tokenizer = Tokenizer(models.BPE({t: n for n, t in enumerate(alphabet + pieces)}, [], ignore_merges=True))
+    tokenizer.pre_tokenizer, tokenizer.decoder = splitter, decoders.ByteLevel()
+    tokenizer.add_special_tokens(list(special))
+    return tokenizer.to_str()

@@ -1,0 +1,6 @@
+"""Generation: token ids in; token ids and the sampler's log-probabilities out."""
+
+from k3rl.engine.builtin import BuiltinEngine
+from k3rl.engine.interface import Completion, Engine, EngineConfig, Finish, Request
+
+__all__ = ["BuiltinEngine", "Completion", "Engine", "EngineConfig", "Finish", "Request"]

@@ -1,0 +1,120 @@
+"""An environment: tasks, tools and a verifier. It keeps no state of its own; each episode has a `State`."""
+
+import hashlib
+import inspect
+import json
+import random
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Literal
+
+from k3rl.chat.messages import Effort, Message
+from k3rl.env.tools import Tool
+from k3rl.errors import InputError
+from k3rl.seeds import derive
+from k3rl_sandbox import Sandbox, SandboxConfig
+
+Split = Literal["train", "eval"]
+_HELD_OUT_ONE_IN = 8
+_PATIENCE = 2000  # draws in a row without a new task, before a generator counts as exhausted
+
+
+@dataclass(frozen=True)
+class Task:
+    """The policy sees `prompt`. `data` is JSON that only the environment sees."""
+
+    prompt: str
+    data: dict[str, Any] = field(default_factory=dict)
+
+    @cached_property
+    def id(self) -> str:
+        return hashlib.sha256(json.dumps([self.prompt, self.data], sort_keys=True).encode()).hexdigest()[:16]
+
+
+@dataclass
+class State:
+    """One episode's world. Keep anything that must last between turns in `data`, as JSON, or in the sandbox."""
+
+    task: Task
+    sandboxes: SandboxConfig  # `await state.sandboxes.start()` gives a fresh one, for a verifier
+    data: dict[str, Any] = field(default_factory=dict)
+    box: Sandbox | None = None
+
+    async def sandbox(self) -> Sandbox:
+        """The episode's own sandbox. It starts on first use and closes with the episode."""
+        if self.box is None:
+            self.box = await self.sandboxes.start()
+        return self.box
+
+    async def close(self) -> None:
+        if self.box is not None:
+            await self.box.close()
+            self.box = None
+
+
+class Environment(ABC):
+    """Define `generate` (or `tasks`) and `score`. Mark methods with `@tool` to offer them."""
+
+    #: Whether effort budgets count every generated token, rather than only thinking.
+    agentic = False
+    #: Whether episodes or the verifier need a sandbox, so that a run can check for one before it starts.
+    needs_sandbox = False
+    max_turns = 16
+
+    def generate(self, rng: random.Random) -> Task:
+        """Make a task from `rng` alone."""
+        raise NotImplementedError(f"{type(self).__name__} must define generate or tasks")
+
+    def tasks(self, split: Split, seed: int) -> Iterator[Task]:
+        """The split's tasks in a seeded order, each once.
+
+        A generated task's content decides its split, so no seed can ever train on a held-out task.
+        """
+        rng, seen, misses = random.Random(derive(split, seed)), set(), 0
+        while misses < _PATIENCE:
+            task, misses = self.generate(rng), misses + 1
+            held_out = int(task.id, 16) % _HELD_OUT_ONE_IN == 0
+            if held_out == (split == "eval") and task.id not in seen:
+                seen.add(task.id)
+                misses = 0
+                yield task
+
+    def training_tasks(self, count: int, seed: int) -> list[Task]:
+        """Exactly `count` tasks, going round again in a new order if there are fewer."""
+        tasks: list[Task] = []
+        while (missing := count - len(tasks)) > 0:
+            epoch = [task for _, task in zip(range(missing), self.tasks("train", derive(seed, len(tasks))))]
+            if not epoch:
+                raise InputError(f"{type(self).__name__} has no training tasks.")
+            tasks += epoch
+        return tasks
+
+    def demonstrate(self, task: Task, effort: Effort, rng: random.Random) -> Sequence[Message] | None:
+        """The assistant's turns in a solution, for SFT. With None, the starting model's own attempts are used."""
+        return None
+
+    async def reset(self, state: State) -> list[Message]:
+        """Set up the episode and return its opening messages."""
+        return [Message("user", state.task.prompt)]
+
+    async def step(self, state: State, reply: Message) -> list[Message]:
+        """Answer the assistant's turn. No messages means that the episode is over."""
+        results = []
+        for call in reply.tool_calls:
+            if call.name in self.tools:
+                result = await self.tools[call.name].call(self, state, call.arguments)
+            else:
+                result = "error: no such tool"
+            results.append(Message("tool", result, tool=call.name))
+        return results
+
+    @abstractmethod
+    async def score(self, state: State, reply: Message) -> float:
+        """The reward, given the assistant's last turn. 1 is success. Let a `SandboxError` propagate."""
+
+    @cached_property
+    def tools(self) -> dict[str, Tool]:
+        methods = inspect.getmembers(type(self), inspect.isfunction)
+        return {name: method.__dict__["tool"] for name, method in methods if "tool" in method.__dict__}

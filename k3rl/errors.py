@@ -1,0 +1,19 @@
+"""The two failures that k3rl reports without a traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class InputError(ValueError):
+    """Something that the user gave is wrong. The message names it and says how to fix it."""
+
+
+class RunError(RuntimeError):
+    """A run cannot go on, for a reason that the message explains."""
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    """A sentence that offers the nearest of `choices`, or all of them when none is near."""
+    choices = sorted(choices)
+    nearest = difflib.get_close_matches(word, choices, n=1, cutoff=0.5)
+    return f"Did you mean '{nearest[0]}'?" if nearest else f"Choose from: {', '.join(choices)}."

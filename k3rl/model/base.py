@@ -1,0 +1,61 @@
+"""The small interface that the trainer and the engine need of any model."""
+
+from abc import ABC, abstractmethod
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+import k3rl_kernels as kernels
+from k3rl.model.layout import Layout, Packed
+
+
+class Output(NamedTuple):
+    logits: Tensor  # [batch, time, vocab]
+
+
+class LanguageModel(nn.Module, ABC):
+    """A causal language model that reads flat tokens through a `Layout`."""
+
+    #: The checkpoint's other files (tokenizer, chat template, licence), written back by `save`.
+    side_files: dict[str, bytes]
+    #: The longest sequence that the model can read.
+    context_length: int
+
+    @abstractmethod
+    def features(self, tokens: Tensor, layout: Layout) -> Tensor:
+        """[tokens] -> [tokens, d], the input of `logits` and `logprobs`."""
+
+    @property
+    @abstractmethod
+    def head(self) -> Tensor:
+        """[vocab, hidden]."""
+
+    @abstractmethod
+    def save(self, folder: Path, training_state: bool) -> None:
+        """Write the weights and configuration into the existing, empty `folder`."""
+
+    @abstractmethod
+    def muon_blocks(self) -> dict[Tensor, int]:
+        """The matrices that Muon updates, each with the number of row blocks to orthogonalise apart."""
+
+    @abstractmethod
+    def adapter_targets(self) -> list[str]:
+        """The names of the linear layers that take a LoRA adapter."""
+
+    @property
+    def device(self) -> torch.device:
+        return self.head.device
+
+    def logits(self, features: Tensor) -> Tensor:
+        return features @ self.head.T
+
+    def logprobs(self, features: Tensor, targets: Tensor, temperature: float) -> Tensor:
+        return kernels.token_logprobs(features, self.head, targets, temperature)
+
+    def forward(self, input_ids: Tensor) -> Output:
+        """input_ids: [batch, time], without padding on the left."""
+        batch, time = input_ids.shape
+        features = self.features(input_ids.flatten(), Packed([time] * batch, input_ids.device))
+        return Output(self.logits(features).unflatten(0, (batch, time)))

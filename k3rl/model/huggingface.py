@@ -1,0 +1,129 @@
+"""Hugging Face causal LMs, run by transformers' own modules."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor, nn
+
+from k3rl.errors import InputError
+from k3rl.model.base import LanguageModel
+from k3rl.model.layout import Layout
+from k3rl.model.shards import Shards
+
+#: Families whose only cross-token operation is full causal attention, and whose head is a plain matrix.
+PACKABLE = {"llama", "mistral", "qwen2", "qwen3"}
+
+
+def _halves(entries: Tensor) -> tuple[Tensor, Tensor]:
+    k, v = entries.chunk(2, -1)
+    return k, v
+
+
+def _attention(
+    module: Any, q: Tensor, k: Tensor, v: Tensor, mask: None, *, layout: Layout, scaling: float, **_: Any
+) -> tuple[Tensor, None]:
+    """transformers' attention interface, on q, k, v [1, heads, tokens, d]."""
+    q, k, v = (x.squeeze(0).transpose(0, 1) for x in (q, k, v))
+    return layout.attend(module.layer_idx, q, torch.cat([k, v], -1), _halves, scaling)[None], None
+
+
+transformers.AttentionInterface.register("k3rl", _attention)
+
+
+def is_packable(config: Any) -> bool:
+    return config.model_type in PACKABLE and getattr(config, "sliding_window", None) is None
+
+
+def read_config(folder: Path, trust_remote_code: bool = False) -> Any:
+    try:
+        return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
+    except (OSError, ValueError) as error:
+        raise InputError(f"{folder / 'config.json'} cannot be read: {error}") from None
+
+
+class PackedModel(LanguageModel):
+    """A Llama-style model whose attention goes through the layout."""
+
+    def __init__(self, inner: Any, stored_dtype: torch.dtype) -> None:
+        super().__init__()
+        self.inner, self._stored_dtype = inner, stored_dtype
+        self.context_length = getattr(inner.config.get_text_config(), "max_position_embeddings", 2**31)
+        self.side_files = {}
+
+    @property
+    def head(self) -> Tensor:
+        return self.inner.get_output_embeddings().weight
+
+    def features(self, tokens: Tensor, layout: Layout) -> Tensor:
+        out = self.inner.model(tokens[None], position_ids=layout.positions[None], use_cache=False, layout=layout)
+        return out.last_hidden_state.squeeze(0)
+
+    def save(self, folder: Path, training_state: bool) -> None:
+        dtype = self.head.dtype if training_state else self._stored_dtype
+        cast: dict[int, Tensor] = {}  # by address, so that tied weights stay tied
+        state = {
+            name: cast.setdefault(x.data_ptr(), x.to(dtype)) if x.dtype == self.head.dtype else x
+            for name, x in self.inner.state_dict().items()
+        }
+        self.inner.save_pretrained(folder, state_dict=state)
+        self.inner.config.dtype = dtype
+        self.inner.config.save_pretrained(folder)
+
+    def _projections(self) -> dict[str, Any]:
+        head = self.inner.get_output_embeddings()
+        kinds = nn.Linear, transformers.Conv1D
+        return {name: part for name, part in self.named_modules() if isinstance(part, kinds) and part is not head}
+
+    def muon_blocks(self) -> dict[Tensor, int]:
+        blocks = {part.weight: 1 for part in self._projections().values()}
+        for part in self.modules():
+            for name in ("q_proj", "k_proj", "v_proj"):
+                if isinstance(proj := getattr(part, name, None), nn.Linear) and hasattr(part, "head_dim"):
+                    blocks[proj.weight] = max(1, proj.out_features // getattr(part, "head_dim"))  # noqa: B009
+        return blocks
+
+    def adapter_targets(self) -> list[str]:
+        return list(self._projections())
+
+
+class PaddedModel(PackedModel):
+    """Any other causal LM. It remembers only tokens, and reads each padded sequence again at every step."""
+
+    def features(self, tokens: Tensor, layout: Layout) -> Tensor:
+        """The logits themselves, since such a model may scale or cap them after its head."""
+        sequences = [whole.flatten() for whole in layout.recall(0, tokens[:, None, None])]
+        logits = self.inner(nn.utils.rnn.pad_sequence(sequences, batch_first=True), use_cache=False).logits
+        return logits[layout.sequence_of_token, layout.positions]
+
+    def logits(self, features: Tensor) -> Tensor:
+        return features
+
+    def logprobs(self, features: Tensor, targets: Tensor, temperature: float) -> Tensor:
+        return (features.float() / temperature).log_softmax(-1).gather(1, targets[:, None])[:, 0]
+
+
+def load(folder: Path, dtype: torch.dtype, device: torch.device, trust_remote_code: bool) -> LanguageModel:
+    transformers.logging.disable_progress_bar()
+    config, shards = read_config(folder, trust_remote_code), Shards(folder)
+    stored_dtype, packable = config.dtype or torch.float32, is_packable(config)
+    try:
+        inner, report = transformers.AutoModelForCausalLM.from_pretrained(
+            folder,
+            dtype=dtype,
+            use_safetensors=True,
+            trust_remote_code=trust_remote_code,
+            attn_implementation="k3rl" if packable else None,
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,  # reported below, by name
+        )
+    except (OSError, ValueError) as error:
+        raise InputError(f"{folder} cannot be loaded as a causal language model: {error}") from None
+    for name, stored, wanted in sorted(report["mismatched_keys"]):
+        where = shards.files.get(name, shards.listing)
+        raise InputError(f"{where}: {name} has shape {list(stored)}, but config.json calls for {list(wanted)}.")
+    if report["missing_keys"]:
+        raise InputError(f"{shards.listing} lacks {min(report['missing_keys'])}, which config.json calls for.")
+    # Dropout stays off in training too, or the trainer and the sampler would disagree.
+    return (PackedModel if packable else PaddedModel)(inner.to(device).eval(), stored_dtype)

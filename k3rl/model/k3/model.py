@@ -1,0 +1,168 @@
+"""K3's layers and their stack. Attribute names are the release's tensor names."""
+
+from pathlib import Path
+from typing import Any, Self, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from k3rl.errors import InputError
+from k3rl.model.base import LanguageModel
+from k3rl.model.k3 import release
+from k3rl.model.k3.blocks import MLP, Linear, RMSNorm, mix
+from k3rl.model.k3.config import K3Config
+from k3rl.model.k3.kda import KDA
+from k3rl.model.k3.mla import MLA
+from k3rl.model.k3.moe import ExpertMatrices, Experts, LatentMoE
+from k3rl.model.layout import Layout
+
+Part = TypeVar("Part", bound=nn.Module)
+
+
+class Layer(nn.Module):
+    def __init__(self, config: K3Config, index: int, packed: bool) -> None:
+        super().__init__()
+        hidden, eps = config.hidden, config.norm_eps
+        self.starts_block, self.is_moe = index % config.res_block == 0, config.is_moe(index)
+        self.self_attention_res_norm, self.self_attention_res_proj = RMSNorm(hidden, eps), Linear(hidden, 1)
+        self.input_layernorm = RMSNorm(hidden, eps)
+        self.self_attn = MLA(config, index) if index + 1 in config.mla_layers else KDA(config, index)
+        self.mlp_res_norm, self.mlp_res_proj = RMSNorm(hidden, eps), Linear(hidden, 1)
+        self.post_attention_layernorm = RMSNorm(hidden, eps)
+        if self.is_moe:
+            self.block_sparse_moe = LatentMoE(config, packed)
+        else:
+            self.mlp = MLP(hidden, config.dense_width, config.situ)
+
+    def forward(self, stream: list[Tensor], layout: Layout) -> list[Tensor]:
+        """stream: the finished blocks' sums and then the running sum, each [tokens, hidden]."""
+        x = mix(stream, self.self_attention_res_norm, self.self_attention_res_proj)
+        attended = self.self_attn(self.input_layernorm(x), layout)
+        blocks, partial = (stream, attended) if self.starts_block else (stream[:-1], stream[-1] + attended)
+        x = mix([*blocks, partial], self.mlp_res_norm, self.mlp_res_proj)
+        feed_forward = self.block_sparse_moe if self.is_moe else self.mlp
+        return [*blocks, partial + feed_forward(self.post_attention_layernorm(x))]
+
+
+class Stack(nn.Module):
+    def __init__(self, config: K3Config, packed: bool) -> None:
+        super().__init__()
+        hidden, eps = config.hidden, config.norm_eps
+        self.embed_tokens = nn.Embedding.from_pretrained(torch.empty(config.vocab_size, hidden), freeze=False)
+        self.layers = nn.ModuleList(Layer(config, index, packed) for index in range(config.layers))
+        self.output_attn_res_norm, self.output_attn_res_proj = RMSNorm(hidden, eps), Linear(hidden, 1)
+        self.norm = RMSNorm(hidden, eps)
+
+    def forward(self, tokens: Tensor, layout: Layout) -> Tensor:
+        stream = [self.embed_tokens(tokens)]
+        for layer in self.layers:
+            stream = layer(stream, layout)
+        return self.norm(mix(stream, self.output_attn_res_norm, self.output_attn_res_proj))
+
+
+class K3Model(LanguageModel):
+    """The text model. Its weights are unset until `randomize` or `load` fills them.
+
+    Projections and embeddings take `dtype`; norms, gates, convolutions and the router stay in FP32.
+    """
+
+    def __init__(self, config: K3Config, dtype: torch.dtype = torch.float32, packed: bool = False) -> None:
+        super().__init__()
+        self.config, self.context_length = config, config.context_length
+        self.model = Stack(config, packed)
+        self.lm_head = Linear(config.hidden, config.vocab_size)
+        self.origin = release.Origin(config.to_release())
+        self.side_files = {}
+        if packed:
+            self._check_block_sizes()
+        for name, part in self.named_modules():
+            if isinstance(part, Linear | nn.Embedding | ExpertMatrices) and not name.endswith("_res_proj"):
+                part.to(dtype)
+
+    @classmethod
+    def load(cls, folder: Path, dtype: torch.dtype, device: torch.device, training_state: bool) -> Self:
+        """Read the release format. `training_state` also reads the experts' master weights, if saved."""
+        checkpoint = release.Checkpoint(folder)
+        with torch.device("meta"):
+            model = cls(checkpoint.config, dtype, checkpoint.packed)
+        model.to_empty(device=device)
+        model.origin = checkpoint.read_into(model)
+        if training_state:
+            checkpoint.read_masters_into(model, dtype)
+        return model
+
+    def save(self, folder: Path, training_state: bool) -> None:
+        release.write(self, self.origin, folder, training_state)
+
+    @torch.no_grad()
+    def randomize(self, seed: int) -> Self:
+        """Draw starting weights: projections keep their input's variance, and AttnRes starts as a mean."""
+        random: dict[str, Any] = {"generator": torch.Generator(self.device).manual_seed(seed)}
+        for name, weight in self.named_parameters():
+            if name.endswith("_res_proj.weight"):
+                weight.zero_()
+            elif name.endswith("dt_bias"):  # memories from about one token to a few hundred
+                weight.uniform_(-7.0, -1.5, **random)
+            elif name.endswith("embed_tokens.weight"):
+                weight.normal_(0, 0.3, **random)
+            elif weight.ndim > 1:
+                weight.normal_(0, 0.5 * weight.shape[-1] ** -0.5, **random)
+        return self
+
+    def parts(self, kind: type[Part]) -> list[Part]:
+        return [part for part in self.modules() if isinstance(part, kind)]
+
+    @property
+    def head(self) -> Tensor:
+        return self.lm_head.weight
+
+    def features(self, tokens: Tensor, layout: Layout) -> Tensor:
+        return self.model(tokens, layout)
+
+    def set_qat(self, on: bool) -> None:
+        """Give the routed experts MXFP4 weights and MXFP8 inputs, or neither. Packed weights stay packed."""
+        if on:
+            self._check_block_sizes()
+        for experts in self.parts(Experts):
+            experts.mxfp8 = on
+        for matrices in self.parts(ExpertMatrices):
+            matrices.quantized = on or matrices.master is None
+
+    def unpack_experts(self) -> None:
+        """Give packed experts master weights, so that they can be trained."""
+        for matrices in self.parts(ExpertMatrices):
+            matrices.unpack(self.head.dtype)
+
+    def parameter_counts(self) -> tuple[int, int]:
+        """All text parameters, and those that multiply one token (the embedding is only looked up)."""
+        routed = sum(torch.Size(matrices.shape).numel() for matrices in self.parts(ExpertMatrices))
+        rest = sum(p.numel() for name, p in self.named_parameters() if not name.endswith(".master"))
+        active = routed * self.config.experts_per_token // self.config.experts
+        return rest + routed, rest + active - self.model.embed_tokens.weight.numel()
+
+    def muon_blocks(self) -> dict[Tensor, int]:
+        blocks: dict[Tensor, int] = {}
+        for part in self.model.layers.modules():
+            if isinstance(part, Linear) and part.out_features > 1:
+                blocks.setdefault(part.weight, 1)
+            elif isinstance(part, KDA | MLA):
+                blocks |= part.head_blocks()
+            elif isinstance(part, Experts):
+                halves = (part.gate_up.master, 2), (part.down.master, 1)
+                blocks |= {master: n * part.count for master, n in halves if master is not None}
+        return blocks
+
+    def adapter_targets(self) -> list[str]:
+        # Decoding folds kv_b_proj's own weight into the query, where an adapter would not be seen.
+        return [
+            name
+            for name, part in self.model.named_modules(prefix="model")
+            if isinstance(part, Linear) and not name.endswith(("_res_proj", "kv_b_proj"))
+        ]
+
+    def _check_block_sizes(self) -> None:
+        if self.parts(Experts) and (self.config.latent % 32 or self.config.expert_width % 32):
+            raise InputError(
+                "MXFP4 needs routed_expert_hidden_size and moe_intermediate_size to be multiples of 32, "
+                f"not {self.config.latent} and {self.config.expert_width}."
+            )

@@ -1,0 +1,91 @@
+"""Stable LatentMoE: routed experts in a narrow latent space, beside shared experts at full width."""
+
+import torch
+from torch import Tensor, nn
+
+import k3rl_kernels as kernels
+from k3rl.model.k3.blocks import MLP, Linear, RMSNorm
+from k3rl.model.k3.config import K3Config
+from k3rl.model.k3.router import Router
+from k3rl_kernels import MXFP4, Quantized
+
+
+class ExpertMatrices(nn.Module):
+    """One matrix of every routed expert, [experts, out, in].
+
+    Frozen, it holds only `packed` and `scale`, 4.25 bits a weight. Trainable, it holds a `master` in
+    high precision, which is rounded to MXFP4 once after each change if `quantized` is set.
+    """
+
+    master: nn.Parameter | None
+    packed: Tensor | None
+    scale: Tensor | None
+
+    def __init__(self, experts: int, outputs: int, inputs: int, packed: bool) -> None:
+        super().__init__()
+        self.shape, self.quantized = (experts, outputs, inputs), packed
+        self.register_parameter("master", None if packed else nn.Parameter(torch.empty(self.shape)))
+        for name, width in ("packed", inputs // 2), ("scale", inputs // 32):
+            self.register_buffer(name, torch.empty(experts, outputs, width, dtype=torch.uint8) if packed else None)
+        self._rounded: tuple[tuple[int, int], Tensor | Quantized] | None = None
+
+    def as_packed(self, expert: int | slice = slice(None)) -> Quantized:
+        if self.master is not None:
+            return kernels.quantize(self.master[expert], MXFP4)
+        assert self.packed is not None and self.scale is not None
+        return Quantized(self.packed[expert], self.scale[expert])
+
+    def unpack(self, dtype: torch.dtype) -> None:
+        if self.master is None:
+            self.master = nn.Parameter(kernels.dequantize(self.as_packed(), dtype))
+            self.packed = self.scale = None
+
+    def _weight(self) -> Tensor | Quantized:
+        if self.master is None:
+            return self.as_packed()
+        if not self.quantized:
+            return self.master.detach()
+        stamp = self.master.data_ptr(), self.master._version
+        if self._rounded is None or self._rounded[0] != stamp:
+            with torch.inference_mode(False):  # the engine may be first to ask, and the trainer next
+                self._rounded = stamp, kernels.expert_weight(self.master)
+        return self._rounded[1]
+
+    def forward(self, x: Tensor, counts: Tensor, mxfp8: bool, situ: tuple[float, float] | None = None) -> Tensor:
+        return kernels.grouped_matmul(x, counts, self._weight(), master=self.master, mxfp8=mxfp8, situ=situ)
+
+
+class Experts(nn.Module):
+    def __init__(self, config: K3Config, packed: bool) -> None:
+        super().__init__()
+        self.count, self.situ = config.experts, config.situ
+        self.gate_up = ExpertMatrices(config.experts, 2 * config.expert_width, config.latent, packed)
+        self.down = ExpertMatrices(config.experts, config.latent, config.expert_width, packed)
+        self.mxfp8 = False
+
+    def forward(self, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
+        """x: [tokens, latent]; chosen, weights: [tokens, k] -> the weighted sum, [tokens, latent]."""
+        order = chosen.flatten().argsort(stable=True)
+        counts = torch.bincount(chosen.flatten(), minlength=self.count)
+        rows = x.index_select(0, order // chosen.shape[1])
+        rows = self.down(self.gate_up(rows, counts, self.mxfp8, self.situ), counts, self.mxfp8)
+        # Undoing the sort, rather than adding into place, fixes the order of the sum on a GPU.
+        unsorted = torch.empty_like(rows).index_copy_(0, order, rows).unflatten(0, chosen.shape)
+        return (unsorted * weights[..., None]).sum(1).to(x.dtype)
+
+
+class LatentMoE(nn.Module):
+    def __init__(self, config: K3Config, packed: bool) -> None:
+        super().__init__()
+        self.gate = Router(config)
+        self.routed_expert_down_proj = Linear(config.hidden, config.latent)
+        self.experts = Experts(config, packed)
+        self.routed_expert_norm = RMSNorm(config.latent, config.norm_eps) if config.latent_norm else nn.Identity()
+        self.routed_expert_up_proj = Linear(config.latent, config.hidden)
+        shared_width = config.shared_experts * config.expert_width
+        self.shared_experts = MLP(config.hidden, shared_width, config.situ) if shared_width else None
+
+    def forward(self, x: Tensor) -> Tensor:
+        routed = self.experts(self.routed_expert_down_proj(x), *self.gate(x))
+        out = self.routed_expert_up_proj(self.routed_expert_norm(routed))
+        return out if self.shared_experts is None else out + self.shared_experts(x)

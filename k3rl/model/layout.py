@@ -1,0 +1,149 @@
+"""How a flat run of tokens divides into sequences, and what those sequences remember.
+
+A model sees tokens as [tokens, ...] and asks its layout for the three operations that cross tokens.
+`Packed` serves training and prefill, `Decoding` one new token for each cached sequence. So the trainer
+and the engine run one model definition.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Protocol
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+import k3rl_kernels as kernels
+
+Key = tuple[int, str]  # layer index, and what is kept
+Expand = Callable[[Tensor], tuple[Tensor, Tensor]]  # cache entries [..., heads, width] -> keys, values
+
+
+@dataclass
+class Memory:
+    """What a model remembers of one sequence. Never changed once made, so it can be shared."""
+
+    length: int = 0
+    states: dict[Key, Tensor] = field(default_factory=dict)  # fixed in size
+    entries: dict[Key, Tensor] = field(default_factory=dict)  # [length, heads, width]
+
+
+class Layout(Protocol):
+    @property
+    def positions(self) -> Tensor:
+        """[tokens]: each token's position in its sequence."""
+
+    @property
+    def sequence_of_token(self) -> Tensor:
+        """[tokens]: the index of each token's sequence."""
+
+    def convolve(self, layer: int, x: Tensor, taps: Tensor) -> Tensor:
+        """Causal depthwise convolution of x [tokens, channels]; taps [width, channels], newest last."""
+
+    def delta_rule(self, layer: int, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor) -> Tensor:
+        """Kimi Delta Attention, shaped as for `k3rl_kernels.chunk_kda`."""
+
+    def attend(self, layer: int, q: Tensor, entries: Tensor, expand: Expand, scale: float) -> Tensor:
+        """Causal attention of q [tokens, heads, d] over remembered and new `entries`."""
+
+    def recall(self, layer: int, entries: Tensor) -> list[Tensor]:
+        """Remember `entries` [tokens, heads, width]; return all of each sequence's, old and new."""
+
+
+class _Convolution(torch.autograd.Function):
+    """out[t] = sum_i taps[i] * x[t + i]. Written out because slicing is slow to differentiate."""
+
+    @staticmethod
+    def forward(ctx: torch.autograd.function.FunctionCtx, x: Tensor, taps: Tensor) -> Tensor:
+        ctx.save_for_backward(x, taps)
+        length = len(x) - len(taps) + 1
+        out = x[:length] * taps[0]
+        for i in range(1, len(taps)):
+            out.addcmul_(x[i : i + length], taps[i])
+        return out.to(x.dtype)
+
+    @staticmethod
+    def backward(ctx: torch.autograd.function.FunctionCtx, d_out: Tensor) -> tuple[Tensor, Tensor]:
+        x, taps = ctx.saved_tensors  # type: ignore[attr-defined]
+        d_x, d_taps = torch.zeros_like(x), torch.empty_like(taps)
+        for i in range(len(taps)):
+            d_x[i : i + len(d_out)].addcmul_(d_out, taps[i])
+            d_taps[i] = (d_out * x[i : i + len(d_out)]).sum(0, dtype=taps.dtype)
+        return d_x, d_taps
+
+
+def _causal_attention(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
+    """One sequence, whose queries [new, heads, d] are the last of its keys [all, heads, d]."""
+    mask = None
+    if len(k) > len(q):
+        mask = torch.ones(len(q), len(k), dtype=torch.bool, device=q.device).tril_(len(k) - len(q))
+    q, k, v = (x[None].transpose(1, 2) for x in (q, k, v))
+    out = F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, scale=scale, enable_gqa=True)
+    return out.transpose(1, 2).squeeze(0)
+
+
+class Packed:
+    """Sequences end to end with no padding. Each may continue from a `Memory`, and gradients flow into it.
+
+    With `remember`, `memories` holds each sequence's memory after the forward pass.
+    """
+
+    def __init__(
+        self,
+        lengths: Sequence[int],
+        device: torch.device,
+        past: Sequence[Memory] | None = None,
+        remember: bool = False,
+    ) -> None:
+        self.lengths, self.device = list(lengths), device
+        self.past = list(past or [Memory()] * len(lengths))
+        self.memories = [Memory(p.length + n) for p, n in zip(self.past, lengths)] if remember else []
+
+    @cached_property
+    def positions(self) -> Tensor:
+        runs = [torch.arange(p.length, p.length + n) for p, n in zip(self.past, self.lengths)]
+        return torch.cat(runs).to(self.device)
+
+    @cached_property
+    def sequence_of_token(self) -> Tensor:
+        return torch.repeat_interleave(torch.tensor(self.lengths)).to(self.device)
+
+    def convolve(self, layer: int, x: Tensor, taps: Tensor) -> Tensor:
+        key, reach = (layer, "conv"), len(taps) - 1
+        silence = x.new_zeros(reach, x.shape[1])
+        pairs = [(p.states.get(key, silence), new) for p, new in zip(self.past, x.split(self.lengths))]
+        for memory, (old, new) in zip(self.memories, pairs):
+            memory.states[key] = torch.cat([old, new[-reach:]])[-reach:]
+        out = _Convolution.apply(torch.cat([part for pair in pairs for part in pair]), taps)
+        return out.index_select(0, torch.arange(len(x), device=x.device) + reach * self.sequence_of_token)
+
+    def delta_rule(self, layer: int, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor) -> Tensor:
+        key, start = (layer, "kda"), None
+        if any(p.length for p in self.past):
+            zero = q.new_zeros(*q.shape[1:], v.shape[-1], dtype=torch.float32)
+            start = torch.stack([p.states.get(key, zero) for p in self.past])
+        out, final = kernels.chunk_kda(q, k, v, g, beta, self.lengths, start)
+        for memory, state in zip(self.memories, final.unbind()):
+            memory.states[key] = state
+        return out
+
+    def recall(self, layer: int, entries: Tensor) -> list[Tensor]:
+        key = (layer, "attention")
+        whole = [
+            torch.cat([p.entries[key], new]) if p.length else new
+            for p, new in zip(self.past, entries.split(self.lengths))
+        ]
+        for memory, kept in zip(self.memories, whole):
+            memory.entries[key] = kept
+        return whole
+
+    def attend(self, layer: int, q: Tensor, entries: Tensor, expand: Expand, scale: float) -> Tensor:
+        whole = self.recall(layer, entries)
+        k, v = expand(torch.cat(whole))
+        d_qk, d_v = q.shape[-1], v.shape[-1]
+        if d_qk != d_v:  # the fused kernels, which hold no [length, length] tensor, need equal widths
+            q, k, v = (F.pad(x, (0, max(d_qk, d_v) - x.shape[-1])) for x in (q, k, v))
+        totals = [len(kept) for kept in whole]
+        parts = zip(q.split(self.lengths), k.split(totals), v.split(totals))
+        return torch.cat([_causal_attention(*part, scale) for part in parts])[..., :d_v]

@@ -1,0 +1,114 @@
+"""Sharded safetensors files, read and written one shard at a time."""
+
+import json
+import struct
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from k3rl.errors import InputError
+from k3rl.files import read_json
+
+INDEX = "model.safetensors.index.json"
+SINGLE = "model.safetensors"
+SHARD_BYTES = 4 * 2**30
+_AGAIN = "Download or copy the file again."
+
+
+def _first_cut_tensor(path: Path) -> str | None:
+    """The first tensor that the file's header places beyond the file's end."""
+    size = path.stat().st_size
+    try:
+        with path.open("rb") as file:
+            (length,) = struct.unpack("<Q", file.read(8))
+            header = json.loads(file.read(min(length, size, 100_000_000)))
+        ends = [(entry["data_offsets"][1], name) for name, entry in header.items() if name != "__metadata__"]
+        return min((end, name) for end, name in ends if 8 + length + end > size)[1]
+    except (struct.error, ValueError, LookupError, TypeError, AttributeError):
+        return None
+
+
+def open_shard(path: Path, holds: str | None = None) -> Any:
+    """Open one file. `holds` is a tensor that should be in it, for the error message."""
+    what = f", so {holds} cannot be read" if holds else ""
+    if not path.is_file():
+        raise InputError(f"{path} is missing{what}. {_AGAIN}")
+    try:
+        return safe_open(path, "pt")
+    except (SafetensorError, OSError) as error:
+        if cut := _first_cut_tensor(path):
+            raise InputError(f"{path} is truncated: it ends inside {cut}. {_AGAIN}") from None
+        raise InputError(f"{path} is truncated or damaged ({error}){what}. {_AGAIN}") from None
+
+
+class Shards:
+    """A folder's weights. Every header is read at once, so that damage is found before any weight is."""
+
+    def __init__(self, folder: Path) -> None:
+        self.listing = folder / (INDEX if (folder / INDEX).exists() else SINGLE)
+        self.files: dict[str, Path] = {}
+        self.shapes: dict[str, tuple[int, ...]] = {}
+        self._names: dict[Path, list[str]] = {}
+        if not self.listing.exists():
+            raise InputError(
+                f"{folder} has neither {INDEX} nor {SINGLE}. k3rl reads only safetensors weights, "
+                "because unpickling other formats can run code."
+            )
+        if self.listing.name == SINGLE:
+            with open_shard(self.listing) as shard:
+                self._names[self.listing] = list(shard.keys())
+        else:
+            weight_map = read_json(self.listing).get("weight_map")
+            if not isinstance(weight_map, dict):
+                raise InputError(f"{self.listing} has no weight_map. {_AGAIN}")
+            for name, file in weight_map.items():
+                if not isinstance(file, str) or Path(file).is_absolute() or ".." in Path(file).parts:
+                    raise InputError(f"{self.listing} puts {name} in {file!r}, which is outside {folder}.")
+                self._names.setdefault(folder / file, []).append(name)
+        for path, names in self._names.items():
+            with open_shard(path, names[0]) as shard:
+                present = set(shard.keys())
+                for name in names:
+                    if name not in present:
+                        raise InputError(f"{path} lacks {name}, which {INDEX} places there. {_AGAIN}")
+                    self.files[name], self.shapes[name] = path, tuple(shard.get_slice(name).get_shape())
+
+    def tensors(self) -> Iterator[tuple[str, Tensor]]:
+        """Each tensor, mapped from its file: copy what you keep."""
+        for path, names in self._names.items():
+            with open_shard(path, names[0]) as shard:
+                for name in names:
+                    yield name, shard.get_tensor(name)
+
+
+def write_shards(tensors: Iterable[tuple[str, Tensor]], folder: Path, shard_bytes: int) -> None:
+    """Write shards and their index, holding at most `shard_bytes` and one more tensor."""
+    shards: list[list[str]] = []
+    held: dict[str, Tensor] = {}
+    total = held_bytes = 0
+
+    def flush() -> None:
+        save_file(held, folder / f"shard-{len(shards)}", {"format": "pt"})
+        shards.append(list(held))
+        held.clear()
+
+    for name, tensor in tensors:
+        if held and held_bytes + tensor.nbytes > shard_bytes:
+            flush()
+            held_bytes = 0
+        held[name] = tensor.detach().cpu().contiguous()
+        held_bytes += tensor.nbytes
+        total += tensor.nbytes
+    flush()
+
+    weight_map = {}
+    for number, names in enumerate(shards):
+        file = f"model-{number + 1:05}-of-{len(shards):06}.safetensors"
+        (folder / f"shard-{number}").rename(folder / file)
+        weight_map |= dict.fromkeys(names, file)
+    index = {"metadata": {"total_size": total}, "weight_map": weight_map}
+    (folder / INDEX).write_text(json.dumps(index, indent=1, sort_keys=True))

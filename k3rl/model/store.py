@@ -1,0 +1,91 @@
+"""Loading and saving any model that k3rl can train."""
+
+import os
+from pathlib import Path
+
+import torch
+
+from k3rl.errors import InputError
+from k3rl.files import atomic
+from k3rl.model.base import LanguageModel
+from k3rl.model.k3 import K3Model
+from k3rl.model.k3.release import MASTERS
+from k3rl.model.locate import WEIGHT_SUFFIXES, adapter_base, is_k3, locate
+
+
+def _side_files(folder: Path) -> dict[str, bytes]:
+    return {
+        path.name: path.read_bytes()
+        for path in folder.iterdir()
+        if path.is_file()
+        and path.name not in ("config.json", MASTERS)
+        and not path.name.endswith((*WEIGHT_SUFFIXES, ".index.json"))
+        and path.stat().st_size <= 2**27
+    }
+
+
+def load_model(
+    path: str | Path,
+    dtype: torch.dtype = torch.float32,
+    *,
+    device: str | torch.device = "cpu",
+    training_state: bool = False,
+    trust_remote_code: bool = False,
+) -> LanguageModel:
+    """Load a K3 checkpoint in the release format, a Hugging Face causal LM, or a LoRA adapter over either.
+
+    `path` is a folder or a Hub name. K3's experts stay packed and their inputs are not quantised; see
+    `K3Model.unpack_experts` and `K3Model.set_qat`. An adapter comes merged into its base.
+    `training_state` also reads what `save_model` wrote under that flag. The checkpoint's own code runs
+    only with `trust_remote_code`, and nothing is ever unpickled.
+    """
+    folder = locate(path)
+    model: LanguageModel
+    if base := adapter_base(folder):
+        from k3rl.model import lora
+
+        model = load_model(base, dtype, device=device, trust_remote_code=trust_remote_code)
+        lora.load_adapter(model, folder)
+        lora.merge_adapter(model)
+        return model
+    if is_k3(folder):
+        model = K3Model.load(folder, dtype, torch.device(device), training_state)
+    else:
+        from k3rl.model import huggingface
+
+        model = huggingface.load(folder, dtype, torch.device(device), trust_remote_code)
+    model.side_files = _side_files(folder)
+    return model
+
+
+def has_adapter(model: LanguageModel) -> bool:
+    return any(hasattr(part, "lora_A") for part in model.modules())
+
+
+def save_model(model: LanguageModel, path: str | Path, *, training_state: bool = False) -> None:
+    """Write `model` to the folder `path` in the format and precision that it came in.
+
+    With `training_state` nothing is rounded, so training can go on from exactly these weights.
+    An existing folder must be empty or hold a model, which is replaced; its other files are kept.
+    """
+    if has_adapter(model):
+        raise ValueError("The model has an unmerged adapter. Use lora.merge_adapter or lora.save_adapter.")
+    path = Path(path)
+    if path.is_file() or (path.is_dir() and any(path.iterdir()) and not (path / "config.json").exists()):
+        raise InputError(f"{path} exists and holds no model. Save to a new or empty folder.")
+    with atomic(path) as folder:
+        folder.mkdir()
+        for name, content in model.side_files.items():
+            (folder / name).write_bytes(content)
+        model.save(folder, training_state)
+        _keep_other_files(path, folder)
+
+
+def _keep_other_files(old: Path, new: Path) -> None:
+    for path in sorted(old.rglob("*")):
+        target = new / path.relative_to(old)
+        is_weights = path.parent == old and (path.match("model*.safetensors*") or path.name == MASTERS)
+        if path.is_dir() and not path.is_symlink():
+            target.mkdir(exist_ok=True)
+        elif not is_weights and not target.exists():
+            os.link(path, target, follow_symlinks=False)

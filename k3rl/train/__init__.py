@@ -1,0 +1,1 @@
+"""One trainer for SFT, RL and distillation."""

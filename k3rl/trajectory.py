@@ -1,0 +1,46 @@
+"""What an episode leaves behind, in tokens. It only grows: sampled text is never tokenised again."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+
+@dataclass
+class Segment:
+    """One context as the model saw it.
+
+    `logprobs` and `versions` have an entry for each sampled token, in order: the sampler's
+    log-probability, and the number of updates that the sampling policy had had.
+    """
+
+    tokens: list[int] = field(default_factory=list)
+    loss_mask: list[bool] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    versions: list[int] = field(default_factory=list)
+
+    def add(self, tokens: Sequence[int], loss: bool = False) -> None:
+        self.tokens += tokens
+        self.loss_mask += [loss] * len(tokens)
+
+    def add_sampled(self, tokens: Sequence[int], logprobs: Sequence[float], versions: Sequence[int]) -> None:
+        self.add(tokens, loss=True)
+        self.logprobs += logprobs
+        self.versions += versions
+
+    @property
+    def loss_tokens(self) -> int:
+        return sum(self.loss_mask)
+
+
+@dataclass
+class Trajectory:
+    """An episode's contexts. There is more than one only if the context was rewritten on the way."""
+
+    segments: list[Segment] = field(default_factory=lambda: [Segment()])
+
+    @property
+    def current(self) -> Segment:
+        return self.segments[-1]
+
+    @property
+    def generated_tokens(self) -> int:
+        return sum(len(segment.logprobs) for segment in self.segments)

@@ -1,0 +1,33 @@
+"""K3's heavy operations. Each function has a gradient unless it says otherwise."""
+
+from k3rl_kernels.formats import MXFP4, MXFP8, Quantized
+from k3rl_kernels.ops import (
+    attn_res_mix,
+    chunk_kda,
+    dequantize,
+    expert_weight,
+    fake_quantize,
+    grouped_matmul,
+    quantize,
+    recurrent_kda,
+    rms_norm,
+    situ_glu,
+    token_logprobs,
+)
+
+__all__ = [
+    "MXFP4",
+    "MXFP8",
+    "Quantized",
+    "attn_res_mix",
+    "chunk_kda",
+    "dequantize",
+    "expert_weight",
+    "fake_quantize",
+    "grouped_matmul",
+    "quantize",
+    "recurrent_kda",
+    "rms_norm",
+    "situ_glu",
+    "token_logprobs",
+]

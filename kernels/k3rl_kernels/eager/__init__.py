@@ -1,0 +1,1 @@
+"""The PyTorch version of each operation. It runs wherever Triton does not."""

@@ -1,0 +1,54 @@
+"""Log-probabilities of chosen tokens, a slice of the vocabulary at a time."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+SLICE = 2048
+
+
+def _slices(hidden: Tensor, head: Tensor) -> Iterator[tuple[int, Tensor, Tensor]]:
+    for first in range(0, len(head), SLICE):
+        rows = head[first : first + SLICE]
+        yield first, rows, (hidden @ rows.T).float()
+
+
+def _locate(targets: Tensor, first: int, width: int) -> tuple[Tensor, Tensor]:
+    """Each target's column in a slice, and whether it is in that slice at all; both [tokens, 1]."""
+    column = targets[:, None] - first
+    return column.clamp(0, width - 1), (column >= 0) & (column < width)
+
+
+class _Logprobs(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, head: Tensor, targets: Tensor, temperature: float) -> Tensor:
+        chosen = hidden.new_zeros(len(hidden), 1, dtype=torch.float32)
+        total = torch.full_like(chosen, -torch.inf)
+        for first, rows, logits in _slices(hidden, head):
+            column, inside = _locate(targets, first, len(rows))
+            chosen = torch.where(inside, logits.div_(temperature).gather(1, column), chosen)
+            total = torch.logaddexp(total, logits.logsumexp(1, keepdim=True))
+        ctx.temperature = temperature
+        ctx.save_for_backward(hidden, head, targets, total)
+        return (chosen - total)[:, 0]
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
+        hidden, head, targets, total = ctx.saved_tensors
+        d_out = d_out[:, None] / ctx.temperature
+        d_hidden = torch.zeros_like(hidden, dtype=torch.float32)
+        d_head = torch.empty_like(head) if ctx.needs_input_grad[1] else None
+        for first, rows, logits in _slices(hidden, head):
+            column, inside = _locate(targets, first, len(rows))
+            d_logits = logits.div_(ctx.temperature).sub_(total).exp_().mul_(-d_out)
+            d_logits = d_logits.scatter_add_(1, column, d_out * inside).to(head.dtype)
+            d_hidden += d_logits @ rows
+            if d_head is not None:
+                torch.mm(d_logits.T, hidden, out=d_head[first : first + SLICE])
+        return d_hidden, d_head, None, None
+
+
+def token_logprobs(hidden: Tensor, head: Tensor, targets: Tensor, temperature: float) -> Tensor:
+    return _Logprobs.apply(hidden, head, targets, temperature)

@@ -1,0 +1,102 @@
+"""The public operations: their shapes, their checks and the choice of implementation."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from k3rl_kernels.eager import attn_res, experts, glu, kda, logprobs, mx, norm
+from k3rl_kernels.formats import BLOCK, MXFP4, Format, Quantized
+
+
+def _check_blocks(x: Tensor) -> None:
+    if x.shape[-1] % BLOCK:
+        raise ValueError(f"MX formats need a last dimension divisible by {BLOCK}, not {x.shape[-1]}")
+
+
+def quantize(x: Tensor, fmt: Format) -> Quantized:
+    """Quantise and pack blocks of 32 along the last dimension. No gradient."""
+    _check_blocks(x)
+    return mx.quantize(x.detach(), fmt)
+
+
+def dequantize(q: Quantized, dtype: torch.dtype = torch.float32) -> Tensor:
+    """The values that `q` stands for. No gradient."""
+    return mx.dequantize(q, dtype)
+
+
+def fake_quantize(x: Tensor, fmt: Format) -> Tensor:
+    """`dequantize(quantize(x))` in one step. No gradient."""
+    _check_blocks(x)
+    return mx.fake_quantize(x.detach(), fmt)
+
+
+def expert_weight(master: Tensor) -> Tensor | Quantized:
+    """`master` rounded to MXFP4, in the form that `grouped_matmul` multiplies fastest on its device."""
+    return fake_quantize(master, MXFP4)
+
+
+def grouped_matmul(
+    x: Tensor,
+    counts: Tensor,
+    weight: Tensor | Quantized,
+    *,
+    master: Tensor | None = None,
+    mxfp8: bool = False,
+    situ: tuple[float, float] | None = None,
+) -> Tensor:
+    """Multiply each expert's rows by its matrix.
+
+    x: [rows, in], sorted by expert. counts: [experts], the rows of each.
+    weight: [experts, out, in], plain or packed MXFP4. Its gradient goes straight through to `master`.
+    mxfp8: quantise `x` first, with a straight-through gradient.
+    situ: read the product as [gate | up] and return its SiTU-GLU with these limits, [rows, out/2].
+    """
+    if mxfp8:
+        _check_blocks(x)
+    return experts.grouped_matmul(x, counts, weight, master, mxfp8, situ)
+
+
+def situ_glu(gate: Tensor, up: Tensor, limits: tuple[float, float]) -> Tensor:
+    """[a tanh(gate/a) sigmoid(gate)] * [b tanh(up/b)] for limits (a, b)."""
+    return glu.situ_glu(gate, up, limits)
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    """x: [..., d]; weight: FP32 [d]. Computed in FP32."""
+    return norm.rms_norm(x, weight, eps)
+
+
+def chunk_kda(
+    q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, lengths: Sequence[int], state: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """Kimi Delta Attention over sequences packed end to end. Returns outputs and final states.
+
+    q, k: [tokens, heads, key], at most unit length. v: [tokens, heads, value].
+    g: [tokens, heads, key], the log-decay, between -10 and 0. beta: [tokens, heads].
+    state: FP32 [sequences, heads, key, value]; zero if absent.
+    """
+    if sum(lengths) != len(q) or min(lengths) < 1:
+        raise ValueError(f"lengths must be positive and add up to the {len(q)} tokens, got {list(lengths)}")
+    if state is None:
+        state = q.new_zeros(len(lengths), *q.shape[1:], v.shape[-1], dtype=torch.float32)
+    return kda.chunk_kda(q, k, v, g, beta, state, tuple(lengths))
+
+
+@torch.no_grad()
+def recurrent_kda(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, state: Tensor) -> Tensor:
+    """One token of each sequence, shaped as for `chunk_kda`. Updates `state` in place. No gradient."""
+    return kda.recurrent_kda(q, k, v, g, beta, state)
+
+
+def attn_res_mix(values: Sequence[Tensor], query: Tensor, eps: float) -> Tensor:
+    """sum_i softmax_i(RMSNorm(v_i) . query) v_i for values [tokens, hidden] and an FP32 query [hidden]."""
+    return attn_res.attn_res_mix(values, query, eps)
+
+
+def token_logprobs(hidden: Tensor, head: Tensor, targets: Tensor, temperature: float = 1.0) -> Tensor:
+    """log softmax(hidden head^T / temperature)[targets] in FP32, without holding [tokens, vocab].
+
+    hidden: [tokens, d]. head: [vocab, d]. targets: [tokens].
+    """
+    return logprobs.token_logprobs(hidden, head, targets, temperature)
