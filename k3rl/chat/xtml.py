@@ -11,6 +11,7 @@ import json
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 from itertools import groupby
 from typing import Any
 
@@ -56,6 +57,7 @@ class Xtml:
         self._open, self._close, self._sep, self._end = (vocabulary.special[name] for name in SPECIAL_TOKENS)
         self._special = frozenset(vocabulary.special.values())
         self.stop_tokens = frozenset([self._end])
+        self._header_piece = lru_cache(maxsize=1024)(vocabulary.encode)
         self._cue = self._start("message", role="assistant") + self._start("think")
 
     def prompt(self, conversation: Conversation) -> list[int]:
@@ -100,10 +102,10 @@ class Xtml:
             pieces += [f" {key}", '="', value.replace("&", "&amp;").replace('"', "&quot;"), '"']
         if self._dialect.whole_headers:
             pieces = ["".join(pieces)]
-        return [self._open, *(token for piece in pieces for token in self._text(piece)), self._sep]
+        return [self._open, *(token for piece in pieces for token in self._header_piece(piece)), self._sep]
 
     def _stop(self, tag: str) -> list[int]:
-        return [self._close, *self._text(tag), self._sep]
+        return [self._close, *self._header_piece(tag), self._sep]
 
     def _element(self, tag: str, body: list[int], /, **attributes: str) -> list[int]:
         return self._start(tag, **attributes) + body + self._stop(tag)

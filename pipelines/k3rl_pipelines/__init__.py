@@ -1,0 +1,1 @@
+"""Recipes, the stage graph, Ray placement and the command line."""

@@ -30,6 +30,9 @@ class Function(Environment):
 
     agentic = needs_sandbox = True
 
+    def __init__(self) -> None:
+        self._verdicts: dict[tuple[str, str], float] = {}  # a group often writes one solution many times
+
     def generate(self, rng: random.Random) -> Task:
         steps = [(rng.choice(list(_SIGNS)), n) for n in rng.sample(range(2, 10), rng.randint(3, 4))]
         tests = "".join(f"assert f({x}) == {_apply(steps, x)}\n" for x in _INPUTS)
@@ -48,4 +51,9 @@ class Function(Environment):
         return [Message("assistant", "\n ".join(["def f(x):", *body]), plan)]
 
     async def score(self, state: State, reply: Message) -> float:
-        return await verify_code(reply.content, state.task.data["tests"], state.sandboxes)
+        attempt = reply.content, state.task.data["tests"]
+        if attempt not in self._verdicts:
+            if len(self._verdicts) > 10_000:
+                self._verdicts.clear()
+            self._verdicts[attempt] = await verify_code(*attempt, state.sandboxes)
+        return self._verdicts[attempt]

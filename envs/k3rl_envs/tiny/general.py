@@ -23,17 +23,14 @@ class Chain(Environment):
 
     def demonstrate(self, task: Task, effort: Effort, rng: random.Random) -> list[Message]:
         names, changes, values = (task.data[key] for key in ("names", "changes", "values"))
-        line = {
-            "long": "{new}={old}{change:+}={before}{change:+}={after}",
-            "medium": "{new}:{before}{change:+}={after}",
-            "short": "{new}{change:+}={after}",
-        }.get(choose_style(effort, rng))
-        working = [
-            line.format(old=old, new=new, change=change, before=before, after=after)
-            for old, new, change, before, after in zip(names, names[1:], changes, values, values[1:])
-            if line
-        ]
-        return [Message("assistant", str(values[-1]), ",".join(working))]
+        steps = list(zip(names, names[1:], changes, values, values[1:]))
+        working = {
+            "long": ",".join(f"{new}={old}{by:+}={a}{by:+}={b}" for old, new, by, a, b in steps),
+            "medium": ",".join(f"{new}={a}{by:+}={b}" for _, new, by, a, b in steps),
+            "short": str(values[0]) + "".join(f"{by:+}={b}" for *_, by, _, b in steps),
+            "skip": "",
+        }
+        return [Message("assistant", str(values[-1]), working[choose_style(effort, rng)])]
 
     async def score(self, state: State, reply: Message) -> float:
         return float(reply.content.strip() == str(state.task.data["values"][-1]))

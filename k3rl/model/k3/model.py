@@ -116,6 +116,10 @@ class K3Model(LanguageModel):
     def head(self) -> Tensor:
         return self.lm_head.weight
 
+    @property
+    def is_packed(self) -> bool:
+        return any(matrices.master is None for matrices in self.parts(ExpertMatrices))
+
     def features(self, tokens: Tensor, layout: Layout) -> Tensor:
         return self.model(tokens, layout)
 

@@ -1,0 +1,48 @@
+"""Success on held-out tasks."""
+
+import math
+from collections.abc import Sequence
+from itertools import islice
+from statistics import fmean
+from typing import Any
+
+from pydantic import Field
+
+from k3rl.chat import Effort
+from k3rl.env import Environment
+from k3rl.errors import InputError
+from k3rl.rollout import Ending, Episode
+from k3rl.seeds import derive
+from k3rl.settings import Settings
+
+
+class EvalConfig(Settings):
+    tasks: int = Field(200, ge=1)  # in each cell, or all that there are
+    temperature: float = Field(1.0, ge=0)
+
+
+def held_out_episodes(environment: Environment, domain: str, effort: Effort, count: int, seed: int) -> list[Episode]:
+    """For one seed, every model and effort gets the same tasks."""
+    tasks = list(islice(environment.tasks("eval", seed), count))
+    if not tasks:
+        raise InputError(f"{type(environment).__name__} has no held-out tasks.")
+    return [Episode(domain, task, effort, derive("eval", seed, effort, task.id)) for task in tasks]
+
+
+def wilson_interval(successes: int, n: int) -> tuple[float, float]:
+    """The 95% interval, which unlike the normal one stays honest near 0 and 1."""
+    z = 1.959964
+    centre, spread = successes + z**2 / 2, z * math.sqrt(successes * (n - successes) / n + z**2 / 4)
+    return max(0.0, (centre - spread) / (n + z**2)), min(1.0, (centre + spread) / (n + z**2))
+
+
+def summarize(episodes: Sequence[Episode]) -> dict[str, Any]:
+    """One cell of a report."""
+    successes = sum(episode.success for episode in episodes)
+    return {
+        "n": len(episodes),
+        "success": successes / len(episodes),
+        "interval": list(wilson_interval(successes, len(episodes))),
+        "mean_tokens": fmean(episode.trajectory.generated_tokens for episode in episodes),
+        "truncated": fmean(episode.ending is Ending.TRUNCATED for episode in episodes),
+    }

@@ -1,0 +1,120 @@
+"""MLflow as a mirror of a run directory. It works in a thread, and its failures never stop training."""
+
+import logging
+import os
+import queue
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from k3rl.files import read_json, write_json
+from k3rl.settings import Settings
+
+_log = logging.getLogger(__name__)
+_BATCH = 1000  # MLflow's limit on the metrics of one request
+_RETRY_SECONDS = 30
+
+
+class TrackingConfig(Settings):
+    """MLFLOW_TRACKING_URI names a server. Without it, the store is mlflow.db in the run directory."""
+
+    enabled: bool = True
+    experiment: str = "k3rl"
+
+
+class Tracker:
+    """A parent run, named "", and its children. A resumed run writes to the same MLflow runs."""
+
+    def __init__(self, folder: Path, config: TrackingConfig, params: dict[str, Any]) -> None:
+        self._folder, self._config, self._params = folder, config, params
+        self._client: Any = None
+        self._state: dict[str, Any] = {}
+        self._queue: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
+        self._closing = threading.Event()
+        self._thread = threading.Thread(target=self._work, daemon=True)
+        if config.enabled:
+            self._thread.start()
+
+    def log(self, child: str, points: list[tuple[str, float, int]]) -> None:
+        """Each point is a metric's name, value and step."""
+        now = int(time.time() * 1000)
+
+        def send(batch: list[tuple[str, float, int]]) -> None:
+            from mlflow.entities import Metric
+
+            self._client.log_batch(self._run(child), [Metric(name, x, now, step) for name, x, step in batch])
+
+        for first in range(0, len(points), _BATCH):
+            self._later(send, points[first : first + _BATCH])
+
+    def attach(self, path: Path) -> None:
+        self._later(lambda: self._client.log_artifact(self._run(""), str(path)))
+
+    def set_status(self, child: str, status: str) -> None:
+        """RUNNING, FINISHED, FAILED or KILLED."""
+        if status == "RUNNING":
+            self._later(lambda: self._client.update_run(self._run(child), status))
+        else:
+            self._later(lambda: self._client.set_terminated(self._run(child), status))
+
+    def close(self, timeout: float = 60) -> None:
+        if self._thread.is_alive():
+            self._closing.set()
+            self._queue.put(None)
+            self._thread.join(timeout)
+
+    def _later(self, action: Callable[..., object], *arguments: object) -> None:
+        if self._config.enabled:
+            self._queue.put(lambda: action(*arguments))
+
+    def _work(self) -> None:
+        warned = False
+        while action := self._queue.get():
+            while True:
+                last_try = self._closing.is_set()
+                try:
+                    self._client = self._client or self._connect()
+                    action()
+                    break
+                except Exception as error:
+                    if not warned:
+                        _log.warning("MLflow failed (%s). The run directory still has every metric.", type(error).__name__)
+                    warned = True
+                    if last_try:
+                        return
+                    self._closing.wait(_RETRY_SECONDS)
+
+    def _connect(self) -> Any:
+        os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
+        os.environ.setdefault("MLFLOW_LOGGING_LEVEL", "ERROR")
+        os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "1")
+        from mlflow import MlflowClient
+
+        server = os.environ.get("MLFLOW_TRACKING_URI")
+        client = MlflowClient(server or f"sqlite:///{self._folder / 'mlflow.db'}")
+        if known := client.get_experiment_by_name(self._config.experiment):
+            experiment = known.experiment_id
+        else:
+            artifacts = None if server else (self._folder / "mlflow-artifacts").as_uri()
+            experiment = client.create_experiment(self._config.experiment, artifacts)
+        path = self._folder / "mlflow.json"
+        self._state = read_json(path) if path.exists() else {}
+        parent = self._state.get("runs", {}).get("")
+        if not (parent and client.search_runs([experiment], f"attributes.run_id = '{parent}'")):
+            self._state = {"version": 1, "experiment": experiment, "runs": {}}
+        return client
+
+    def _run(self, child: str) -> str:
+        from mlflow.entities import Param
+
+        runs = self._state["runs"]
+        if child not in runs:
+            tags = {"mlflow.parentRunId": self._run("")} if child else {}
+            name = child or self._folder.name
+            runs[child] = self._client.create_run(self._state["experiment"], tags=tags, run_name=name).info.run_id
+            write_json(self._folder / "mlflow.json", self._state)
+            if not child:
+                self._client.log_batch(runs[child], params=[Param(k, str(v)) for k, v in self._params.items()])
+        return runs[child]

@@ -1,0 +1,3 @@
+from k3rl_pipelines.cli import main
+
+main()

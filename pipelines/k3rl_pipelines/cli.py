@@ -1,0 +1,125 @@
+"""The `k3rl` command. Heavy imports wait inside the commands, so that --help answers at once."""
+
+import json
+import logging
+import signal
+import sys
+from contextlib import redirect_stdout
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from k3rl.errors import InputError, RunError
+
+app = typer.Typer(
+    help="The Kimi K3 post-training recipe: SFT with QAT, nine RL experts, one distilled student.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+Json = Annotated[bool, typer.Option("--json", help="Print only JSON on stdout.")]
+EffortName = StrEnum("EffortName", ["low", "high", "max"])
+Verifier = StrEnum("Verifier", ["math", "code"])
+Benchmark = StrEnum("Benchmark", ["rl", "sft", "kda", "qat", "kernels"])
+
+
+@app.command()
+def run(
+    recipe: Annotated[str, typer.Argument(help="smoke, tiny, math, or a YAML file.")],
+    overrides: Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Such as rl.steps=10.")] = None,
+    out: Annotated[Path | None, typer.Option(help="The run directory; runs/RECIPE by default.")] = None,
+    until: Annotated[str | None, typer.Option(metavar="STAGE", help="Stop after this stage.")] = None,
+    only: Annotated[str | None, typer.Option(metavar="STAGE", help="Run just this stage.")] = None,
+    plan: Annotated[bool, typer.Option("--plan", help="Print stages, placement and memory; run nothing.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Run a recipe. The same command again goes on where it stopped."""
+    from rich.console import Console
+
+    from k3rl_pipelines.plan import format_plan, make_plan
+    from k3rl_pipelines.recipe_file import load_recipe
+    from k3rl_pipelines.report import results_table
+    from k3rl_pipelines.run import run_recipe
+    from k3rl_pipelines.rundir import RunDirectory
+    from k3rl_pipelines.stages import chosen_stages
+
+    stages, settings = chosen_stages(until, only), load_recipe(recipe, overrides or [])
+    out = out or Path("runs") / Path(recipe).stem
+    if plan:
+        planned = make_plan(settings, RunDirectory(out), stages)
+        print(json.dumps(planned) if as_json else format_plan(planned))
+        return
+    with redirect_stdout(sys.stderr):
+        report = run_recipe(settings, out, stages, Console(stderr=True))
+    if as_json:
+        print(json.dumps(report))
+        return
+    if report["eval"]["sft"]:
+        Console().print(results_table(report))
+    for label, name in ("Report", "report.json"), ("Plots", "plots"), ("Model", "export"):
+        if (out / name).exists():
+            print(f"{label + ':':<8}{out / name}")
+    if (out / "mlflow.db").exists():
+        print(f"MLflow: mlflow ui --backend-store-uri sqlite:///{out / 'mlflow.db'}")
+
+
+@app.command("eval")
+def evaluate(
+    model: Annotated[str, typer.Argument(help="A model's or an adapter's folder, or a Hub name.")],
+    env: Annotated[str, typer.Option(help="tiny/general, tiny/agent, tiny/coding, math, or FILE.py.")],
+    effort: EffortName = EffortName.max,
+    n: Annotated[int, typer.Option(min=1, help="Held-out tasks.")] = 200,
+    seed: int = 0,
+    temperature: Annotated[float, typer.Option(min=0, help="0 is greedy.")] = 1.0,
+    max_tokens: Annotated[int, typer.Option(min=1, help="Generated in one episode.")] = 256,
+    data: Annotated[Path | None, typer.Option(help="The question and answer file of --env math.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Measure a model's success on held-out tasks."""
+    from k3rl_pipelines import commands
+
+    if env == "math" and data is None:
+        raise InputError("--env math needs its problems: give --data FILE.")
+    level: Any = effort.value
+    with redirect_stdout(sys.stderr):
+        cell = commands.evaluate(model, env, level, n, seed, temperature, max_tokens, data)
+    low, high = cell["interval"]
+    text = f"{cell['success']:.1%} of {cell['n']} tasks (95% interval {low:.1%} to {high:.1%}), {cell['mean_tokens']:.0f} tokens each"
+    print(json.dumps(cell) if as_json else text)
+
+
+@app.command()
+def verify(kind: Verifier, file: Path, as_json: Json = False) -> None:
+    """Score JSONL rows: {"response", "answer"} for math, {"response", "tests"} for code."""
+    from k3rl_pipelines import commands
+
+    for reward in commands.verify(kind, file):
+        print(json.dumps({"reward": reward}), flush=True)
+
+
+@app.command()
+def bench(name: Benchmark, as_json: Json = False) -> None:
+    """Time k3rl beside a peer. A ratio above 1 means that k3rl is ahead."""
+    from k3rl_pipelines.bench import run_benchmark
+
+    with redirect_stdout(sys.stderr):
+        result = run_benchmark(name)
+    text = "k3rl {ours:.4g}, {peer_name} {peer:.4g} ({unit}): ratio {ratio:.2f}".format(**result)
+    print(json.dumps(result) if as_json else text)
+
+
+def main() -> None:
+    logging.basicConfig(format="warning: %(message)s")
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        app()
+    except Exception as error:
+        from k3rl_sandbox import SandboxError
+
+        if not isinstance(error, InputError | RunError | SandboxError):
+            raise
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, InputError) else 1)

@@ -1,0 +1,119 @@
+"""Workers as Ray actors, on a Ray of the run's own that listens only on the loopback address."""
+
+import logging
+import os
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any
+from unittest.mock import patch
+
+import torch
+import torch.distributed as dist
+
+from k3rl.errors import InputError, RunError
+from k3rl.process import available_cores, tune_process
+from k3rl.team import Team
+from k3rl_pipelines.jobs import Result, Worker
+from k3rl_pipelines.recipe import PlacementConfig, Recipe
+from k3rl_pipelines.rundir import RunDirectory
+from k3rl_pipelines.stages import Job
+from k3rl_sandbox import SandboxError
+
+_RAY_ENVIRONMENT = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # despite its name, this is what binds Ray to loopback on Linux
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",
+    "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+    "TOKENIZERS_PARALLELISM": "false",
+}
+
+
+def threads_per_worker(placement: PlacementConfig) -> int:
+    return placement.threads or max(1, available_cores() // placement.workers)
+
+
+class _Actor:
+    def start(self, recipe: Recipe, run: RunDirectory, team: Team, meeting: str) -> None:
+        logging.basicConfig(format="warning: %(message)s")
+        tune_process(threads_per_worker(recipe.placement))
+        if recipe.deterministic and recipe.placement.device == "cuda":
+            torch.use_deterministic_algorithms(True, warn_only=True)
+        if team.size > 1:
+            backend = "nccl" if recipe.placement.device == "cuda" else "gloo"
+            dist.init_process_group(backend, meeting, timedelta(hours=12), team.size, team.rank)
+        self._worker = Worker(recipe, run, team)
+
+    def do(self, job: Job) -> Result:
+        return self._worker.do(job)
+
+
+class Cluster:
+    """Gives jobs to idle workers and hands back their results."""
+
+    def __init__(self, ray: Any, actors: list[Any]) -> None:
+        self._ray, self._actors = ray, actors
+        self._running: dict[Job, dict[int, Any]] = {}  # each job's pending results, by worker
+
+    @property
+    def running(self) -> list[Job]:
+        return list(self._running)
+
+    def _idle(self) -> list[int]:
+        return [n for n in range(len(self._actors)) if all(n not in busy for busy in self._running.values())]
+
+    def has_room(self, job: Job) -> bool:
+        return not self._running if job.team else bool(self._idle())
+
+    def submit(self, job: Job) -> None:
+        self._running[job] = {n: self._actors[n].do.remote(job) for n in self._idle()[: None if job.team else 1]}
+
+    def collect(self, timeout: float) -> dict[Job, Result]:
+        """The jobs that have ended, after waiting up to `timeout` for one. A worker's failure is raised at once."""
+        pending = [ref for refs in self._running.values() for ref in refs.values()]
+        unready = self._ray.wait(pending, num_returns=len(pending), timeout=0)[1]
+        self._ray.wait(unready or pending, timeout=timeout)
+        ready = self._ray.wait(pending, num_returns=len(pending), timeout=0)[0]
+        results = dict(zip(ready, self.get(ready)))
+        ended = [job for job, refs in self._running.items() if all(ref in results for ref in refs.values())]
+        return {job: results[next(iter(self._running.pop(job).values()))] for job in ended}
+
+    def get(self, refs: list[Any]) -> list[Any]:
+        try:
+            return self._ray.get(refs)
+        except self._ray.exceptions.RayTaskError as error:
+            if isinstance(error.cause, InputError | RunError | SandboxError):
+                raise error.cause from None
+            raise
+        except (self._ray.exceptions.RayActorError, self._ray.exceptions.OutOfMemoryError):
+            raise RunError("A worker died, perhaps out of memory. The same command goes on from the last finished job.") from None
+
+
+@contextmanager
+def local_cluster(recipe: Recipe, run: RunDirectory) -> Iterator[Cluster]:
+    for name, value in _RAY_ENVIRONMENT.items():
+        os.environ.setdefault(name, value)
+    import ray
+    from ray._private.node import Node
+
+    workers, gpus = recipe.placement.workers, int(recipe.placement.device == "cuda")
+    # Even with its dashboard and usage statistics off, Ray's API server probes cloud metadata addresses
+    # and reports home. It has no switch, and k3rl does not need it.
+    with patch.object(Node, "start_api_server"):
+        ray.init(
+            address="local",
+            num_cpus=workers,
+            include_dashboard=False,
+            object_store_memory=128 * 2**20,
+            logging_level=logging.ERROR,
+        )
+    try:
+        with tempfile.TemporaryDirectory(prefix="k3rl-team-") as folder:
+            actors = [ray.remote(num_cpus=1, num_gpus=gpus)(_Actor).remote() for _ in range(workers)]
+            cluster, meeting = Cluster(ray, actors), f"file://{folder}/meeting"
+            cluster.get([a.start.remote(recipe, run, Team(n, workers), meeting) for n, a in enumerate(actors)])
+            yield cluster
+    finally:
+        ray.shutdown()

@@ -1,0 +1,47 @@
+"""The commands that need no run directory."""
+
+import asyncio
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from k3rl.chat import Effort, load_chat
+from k3rl.data.rows import read_rows
+from k3rl.engine import BuiltinEngine, EngineConfig
+from k3rl.evaluation import held_out_episodes, summarize
+from k3rl.model.k3 import K3Model
+from k3rl.model.store import load_model
+from k3rl.process import available_cores, tune_process
+from k3rl.rollout import RolloutConfig, Runner
+from k3rl_envs.registry import DataConfig, load_environment
+from k3rl_envs.verifiers.code import verify_code
+from k3rl_envs.verifiers.math import verify_math
+from k3rl_pipelines.preflight import check_sandbox
+from k3rl_sandbox import SandboxConfig
+
+
+def evaluate(
+    path: str, env: str, effort: Effort, n: int, seed: int, temperature: float, max_tokens: int, data: Path | None
+) -> dict[str, Any]:
+    environment, sandboxes = load_environment(env, DataConfig(eval=data)), SandboxConfig()
+    if environment.needs_sandbox:
+        check_sandbox(sandboxes)
+    tune_process(available_cores())
+    chat, model = load_chat(path), load_model(path)
+    if isinstance(model, K3Model):  # packed experts were trained with QAT, and are evaluated so
+        model.set_qat(model.is_packed)
+    config = RolloutConfig(max_tokens=max_tokens, max_context=model.context_length)
+    episodes = held_out_episodes(environment, env, effort, n, seed)
+    runner = Runner(BuiltinEngine(model, EngineConfig()), chat, {env: environment}, config, sandboxes, deterministic=True)
+    runner.run(episodes, temperature)
+    return summarize(episodes)
+
+
+def verify(kind: str, file: Path) -> Iterator[float]:
+    """Each row's reward. The whole file is checked first, so bad input gives no partial output."""
+    against = "answer" if kind == "math" else "tests"
+    rows = [(row.fields["response"], row.fields[against]) for row in read_rows(file, ("response", against))]
+    if kind == "math":
+        return (verify_math(response, answer) for response, answer in rows)
+    check_sandbox(sandboxes := SandboxConfig())
+    return (asyncio.run(verify_code(response, tests, sandboxes)) for response, tests in rows)

@@ -1,0 +1,189 @@
+"""What each job does. A `Worker` is a plain class; `cluster` puts it in a Ray actor."""
+
+import json
+import logging
+import time
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from k3rl import evaluation, synthesis
+from k3rl.chat import EFFORTS, Conversation, Effort, load_chat, render
+from k3rl.env import Task
+from k3rl.errors import RunError
+from k3rl.files import atomic
+from k3rl.model.store import save_model
+from k3rl.rollout import Episode
+from k3rl.seeds import derive
+from k3rl.team import SOLO, Team
+from k3rl.train.sft import train_sft
+from k3rl.train.trainer import Metrics
+from k3rl_pipelines.recipe import Recipe
+from k3rl_pipelines.rundir import RunDirectory
+from k3rl_pipelines.stages import Job
+from k3rl_pipelines.workbench import Workbench
+from k3rl_teachers.budgets import measure_budgets
+from k3rl_teachers.distill import train_student
+from k3rl_teachers.experts import Expert, previous_effort
+from k3rl_teachers.pool import TeacherPool
+
+_log = logging.getLogger(__name__)
+Result = dict[str, Any]
+
+
+def _write_lines(path: Path, rows: Iterable[dict[str, Any]]) -> None:
+    with atomic(path) as scratch, scratch.open("w") as file:
+        file.writelines(json.dumps(row) + "\n" for row in rows)
+
+
+def _read_lines(path: Path) -> list[dict[str, Any]]:
+    with path.open() as file:
+        return [json.loads(line) for line in file]
+
+
+class Worker:
+    def __init__(self, recipe: Recipe, run: RunDirectory, team: Team = SOLO) -> None:
+        self.recipe, self.run, self.bench = recipe, run, Workbench(recipe)
+        self._whole_team = self._team = team
+        self._job = ""
+
+    def do(self, job: Job) -> Result:
+        """Each member of a team calls this for a shared job; the leader's result is the job's."""
+        self._team, self._job = self._whole_team if job.team else SOLO, job.name
+        started = time.time()
+        result = getattr(self, f"_{job.stage}")(*job.arguments)
+        return {"started": started, "seconds": time.time() - started, "steps": 0} | result
+
+    def _record(self, step: int, total: int, metrics: Metrics) -> None:
+        if self._team.leads:
+            with self.run.metrics_file(self._job).open("a") as file:
+                file.write(json.dumps({"step": step, "total": total} | metrics) + "\n")
+
+    def _train(self, steps: Iterable[Metrics], total: int) -> Result:
+        episodes = 0.0
+        for step, metrics in enumerate(steps, 1):
+            self._record(step, total, metrics)
+            episodes += metrics.get("episodes", 0)
+        return {"steps": total, "episodes": int(episodes)}
+
+    def _counter(self, total: int) -> Callable[[Episode], None]:
+        """A callback that records progress through `total` episodes, a hundred times at most."""
+        finished = iter(range(1, total + 1))
+
+        def count(_: Episode) -> None:
+            if (step := next(finished)) % (total // 100 + 1) == 0 or step == total:
+                self._record(step, total, {})
+
+        return count
+
+    def _synth(self) -> Result:
+        recipe, bench, team = self.recipe, self.bench, self._team
+        planned = {
+            name: synthesis.plan_episodes(
+                bench.environments[name], name, max(1, round(recipe.synth.tasks * domain.weight)), recipe.seed
+            )
+            for name, domain in recipe.domains.items()
+        }
+        own = {name: team.share(episodes) for name, episodes in planned.items()}
+        count = self._counter(sum(map(len, own.values())))
+        for name, episodes in own.items():
+            synthesis.play_demonstrations(bench.environments[name], episodes, recipe.sandbox, count)
+        episodes = [episode for part in own.values() for episode in part]
+        if (unplayed := [episode for episode in episodes if not episode.ending]) and recipe.model.path:
+            bench.runner(bench.open(recipe.model.path), load_chat(recipe.model.path)).run(unplayed, on_finish=count)
+        # Sorted by seed, so that the data is the same for any number of workers.
+        passed = sorted(team.gather([(e.seed, e.domain, e.conversation) for e in episodes if e.success]), key=lambda p: p[0])
+        kept = Counter(domain for _, domain, _ in passed)
+        if team.leads:
+            self._check_yield(kept, planned)
+            conversations = [conversation for *_, conversation in passed]
+            _write_lines(self.run.path / "synth/conversations.jsonl", map(Conversation.to_json, conversations))
+            if recipe.model.path is None:
+                save_model(bench.new_model(conversations), self.run.model("synth"), training_state=True)
+        return {"tried": {name: len(episodes) for name, episodes in planned.items()}, "kept": kept}
+
+    def _check_yield(self, kept: Counter[str], planned: dict[str, list[Episode]]) -> None:
+        for name, episodes in planned.items():
+            if not kept[name] and self.recipe.model.path is None:
+                raise RunError(
+                    f"No demonstration of {name} passed its verifier, and a new model cannot learn without any. "
+                    "Define or mend the environment's `demonstrate`, or start from a trained model with model.path."
+                )
+            if kept[name] < len(episodes):
+                _log.warning("%s: %d of %d solutions passed the verifier.", name, kept[name], len(episodes))
+
+    def _sft(self) -> Result:
+        recipe, start = self.recipe, self.recipe.model.path or self.run.model("synth")
+        # An adapter on random weights would learn little, so a new model's SFT is always in full.
+        model, chat = self.bench.open_to_train(start, adapter=recipe.model.path is not None), load_chat(start)
+        rendered = [render(chat, Conversation.from_json(row)) for row in _read_lines(self.run.path / "synth/conversations.jsonl")]
+        context = min(recipe.rollout.max_context, model.context_length)
+        data = [segment for segment in rendered if len(segment.tokens) <= context]
+        if (too_long := len(rendered) - len(data)) and self._team.leads:
+            _log.warning("%d conversations exceed the context of %d tokens, and are left out.", too_long, context)
+        if data:
+            steps = train_sft(model, data, recipe.sft, derive("sft", recipe.seed), self._team)
+            result = self._train(steps, recipe.sft.steps)
+        else:
+            _log.warning("There is no verified data, so SFT leaves the model as it is.")
+            result = {}
+        if self._team.leads:
+            self.bench.save(model, self.run.model("sft"))
+        return result | {"conversations": len(data), "too_long": too_long}
+
+    def _budgets(self, domain: str) -> Result:
+        config, sft = self.recipe.budgets, self.run.model("sft")
+        runner = self.bench.runner(self.bench.open(sft), load_chat(sft))
+        pool = measure_budgets(runner, domain, config, self.recipe.seed, self._counter(config.problems * config.samples))
+        rows = ({"prompt": task.prompt, "data": task.data, "base": base} for task, base in pool)
+        _write_lines(self.run.path / self._job / "problems.jsonl", rows)
+        return {}
+
+    def expert(self, domain: str, effort: Effort) -> Expert:
+        rows = _read_lines(self.run.path / f"budgets/{domain}/problems.jsonl")
+        pool = [(Task(row["prompt"], row["data"]), row["base"]) for row in rows]
+        return Expert(domain, effort, self.bench.environments[domain], pool, self.recipe.rl, self.recipe.seed)
+
+    def _rl(self, domain: str, effort: Effort) -> Result:
+        before, sft = previous_effort(effort), self.run.model("sft")
+        model = self.bench.open_to_train(self.run.model(f"rl/{domain}/{before}") if before else sft, adapter=True)
+        steps = self.expert(domain, effort).train(model, self.bench.runner(model, load_chat(sft)))
+        result = self._train(steps, self.recipe.rl.steps)
+        self.bench.save(model, self.run.model(self._job), base=sft)
+        return result
+
+    def _distill(self) -> Result:
+        recipe, bench, sft = self.recipe, self.bench, self.run.model("sft")
+        folders = {f"{d}/{e}": self.run.model(f"rl/{d}/{e}") for d in recipe.domains for e in EFFORTS}
+        teachers = TeacherPool(folders, lambda path: bench.open(path, torch.device("cpu")), bench.device)
+        model = bench.open_to_train(sft, adapter=True)
+        steps = train_student(model, bench.runner(model, load_chat(sft)), teachers, recipe.distill, recipe.seed, self._team)
+        result = self._train(steps, recipe.distill.steps)
+        if self._team.leads:
+            bench.save(model, self.run.model("distill"), base=sft)
+        return result
+
+    def _eval(self, who: str, domain: str) -> Result:
+        config, environment = self.recipe.eval, self.bench.environments[domain]
+        cells = {e: evaluation.held_out_episodes(environment, domain, e, config.tasks, self.recipe.seed) for e in EFFORTS}
+        everything = [episode for episodes in cells.values() for episode in episodes]
+        batches: dict[str, Sequence[Episode]] = {f"rl/{domain}/{e}": episodes for e, episodes in cells.items()}
+        if who != "experts":
+            batches = {"sft" if who == "sft" else "distill": everything}
+        chat, count = load_chat(self.run.model("sft")), self._counter(len(everything))
+        for job, episodes in batches.items():
+            self.bench.runner(self.bench.open(self.run.model(job)), chat).run(episodes, config.temperature, on_finish=count)
+        rows = (
+            {"task": e.task.id, "effort": e.effort, "ending": e.ending, "score": e.score}
+            | {"text": chat.decode(e.trajectory.current.tokens)}
+            for e in everything
+        )
+        _write_lines(self.run.path / self._job / "episodes.jsonl", rows)
+        return {"cells": {f"{domain}/{effort}": evaluation.summarize(episodes) for effort, episodes in cells.items()}}
+
+    def _export(self) -> Result:
+        save_model(self.bench.open(self.run.model("distill")), self.run.path / "export")
+        return {}

@@ -1,0 +1,79 @@
+"""Everything that can be refused before a run starts."""
+
+import asyncio
+import hashlib
+import json
+import logging
+from typing import Any
+
+import torch
+
+from k3rl.chat import load_chat
+from k3rl.data.qa import read_problems
+from k3rl.errors import InputError
+from k3rl.model.k3 import K3Model, release
+from k3rl.model.locate import adapter_base, is_k3, locate
+from k3rl.model.shards import Shards
+from k3rl_envs.math import Math
+from k3rl_envs.registry import load_environment
+from k3rl_pipelines.recipe import Recipe
+from k3rl_sandbox import SandboxConfig, SandboxUnavailable
+
+_log = logging.getLogger(__name__)
+
+
+def identity(recipe: Recipe) -> dict[str, Any]:
+    """The settings that a resumed run must share. A data file counts by its content, not its name."""
+    settings = recipe.flat()
+    for name, path in recipe.data:
+        if path:
+            digest = hashlib.sha256(json.dumps(read_problems(path)).encode()).hexdigest()
+            settings[f"data.{name}"] = f"content {digest[:16]}"
+    return settings
+
+
+def check_sandbox(config: SandboxConfig) -> None:
+    async def try_one() -> None:
+        await (await config.start()).close()
+
+    try:
+        asyncio.run(try_one())
+    except SandboxUnavailable as error:
+        raise InputError(str(error)) from None
+
+
+def check_environments(recipe: Recipe) -> bool:
+    """Returns whether any needs a sandbox."""
+    needs_sandbox = False
+    for name, domain in recipe.domains.items():
+        environment = load_environment(domain.env, recipe.data)
+        needs_sandbox |= environment.needs_sandbox
+        if isinstance(environment, Math):
+            if recipe.data.train is None:
+                raise InputError("The math environment needs training problems: give data.train=FILE.")
+            if environment.overlap:
+                _log.warning("%d rows of data.train are also in data.eval, and are left out.", environment.overlap)
+        for split, words in ("train", "training"), ("eval", "held-out"):
+            if next(iter(environment.tasks(split, recipe.seed)), None) is None:  # type: ignore[arg-type]
+                raise InputError(f"domains.{name}: {domain.env} has no {words} tasks.")
+    if (recipe.data.train or recipe.data.eval) and all(d.env != "math" for d in recipe.domains.values()):
+        raise InputError("No domain of this recipe reads data.train or data.eval. Use the math recipe for them.")
+    return needs_sandbox
+
+
+def check_model(recipe: Recipe) -> None:
+    """Downloads the model if need be, so that the workers do not race to."""
+    if recipe.placement.device == "cuda" and torch.cuda.device_count() < recipe.placement.workers:
+        raise InputError(f"Each of placement.workers needs a GPU, but there are {torch.cuda.device_count()}.")
+    if recipe.model.path is None:
+        assert recipe.model.k3
+        with torch.device("meta"):
+            K3Model(recipe.model.k3).set_qat(recipe.model.qat)
+        return
+    folder = locate(recipe.model.path)
+    while base := adapter_base(folder):
+        folder = locate(base)
+    if is_k3(folder):
+        release.read_config(folder / "config.json")
+    Shards(folder)
+    load_chat(folder)

@@ -1,0 +1,9 @@
+# Every stage of `tiny` for a few steps. It checks an installation; it is too short to learn the tasks.
+extends: tiny
+
+synth: {tasks: 24}
+sft: {steps: 80, batch_tokens: 1000}
+budgets: {problems: 4, samples: 2}
+rl: {steps: 2, problems: 2, samples: 4}
+distill: {steps: 2, problems: 9}
+eval: {tasks: 4}

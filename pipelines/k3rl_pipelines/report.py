@@ -1,0 +1,78 @@
+"""`report.json`, gathered from the finished jobs, and its table."""
+
+from pathlib import Path
+from typing import Any
+
+from rich import box
+from rich.table import Table
+
+from k3rl.chat import EFFORTS
+from k3rl.files import write_json
+from k3rl_pipelines.recipe import Recipe
+from k3rl_pipelines.rundir import FORMAT, RunDirectory
+from k3rl_pipelines.stages import STAGES, all_jobs
+
+MODELS = {"sft": "SFT", "experts": "Expert", "student": "Student"}
+
+
+def _busy_seconds(results: list[dict[str, Any]]) -> float:
+    """The time during which at least one of the jobs ran."""
+    total = end = 0.0
+    for start, seconds in sorted((result["started"], result["seconds"]) for result in results):
+        total += max(0.0, start + seconds - max(start, end))
+        end = max(end, start + seconds)
+    return total
+
+
+def build_report(recipe: Recipe, run: RunDirectory) -> dict[str, Any]:
+    done = {job: run.result(job.name) for job in all_jobs(recipe) if run.is_done(job.name)}
+    models: dict[str, Any] = {"experts": {}}
+    cells: dict[str, Any] = {who: {} for who in MODELS}
+    for job, result in done.items():
+        path = str(run.model(job.name).relative_to(run.path))
+        if job.stage == "rl":
+            models["experts"]["/".join(job.arguments)] = path
+        elif job.stage in ("sft", "distill"):
+            models["sft" if job.stage == "sft" else "student"] = path
+        elif job.stage == "export":
+            models["export"] = "export"
+        elif job.stage == "eval":
+            cells[job.arguments[0]] |= result["cells"]
+    by_stage = {stage: [result for job, result in done.items() if job.stage == stage] for stage in STAGES}
+    return {
+        "version": FORMAT,
+        "models": models,
+        "eval": cells,
+        "stages": {
+            stage: {"seconds": _busy_seconds(results), "steps": sum(result["steps"] for result in results)}
+            for stage, results in by_stage.items()
+            if results
+        },
+        # Every episode of a step runs to its end, so none is ever paused.
+        "rollouts": {"finished": sum(result.get("episodes", 0) for result in done.values()), "paused": 0, "resumed": 0},
+    }
+
+
+def write_report(recipe: Recipe, run: RunDirectory) -> list[Path]:
+    """Write the report and its plots, and return their paths."""
+    from k3rl_pipelines.plots import write_plots
+
+    report = build_report(recipe, run)
+    plots = write_plots(recipe, run, report)
+    write_json(run.path / "report.json", report)
+    return [run.path / "report.json", *plots]
+
+
+def results_table(report: dict[str, Any]) -> Table:
+    table = Table("", *MODELS.values(), box=box.SIMPLE_HEAD, padding=(0, 1), pad_edge=False)
+    table.title = "Held-out success % (95% interval), mean tokens"
+    for domain in dict.fromkeys(cell.split("/")[0] for cell in report["eval"]["sft"]):
+        for name in (f"{domain}/{effort}" for effort in EFFORTS):
+            cells = [report["eval"][who].get(name) for who in MODELS]
+            table.add_row(name, *(format_cell(cell) if cell else "" for cell in cells))
+    return table
+
+
+def format_cell(cell: dict[str, Any]) -> str:
+    low, high = (round(100 * end) for end in cell["interval"])
+    return f"{100 * cell['success']:5.1f} {f'({low}-{high})':<8} {cell['mean_tokens']:4.0f}"

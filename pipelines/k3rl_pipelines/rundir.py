@@ -1,0 +1,88 @@
+"""The run directory, which is the truth about a run. A job is finished once its `done.json` exists."""
+
+import fcntl
+import json
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from k3rl.errors import InputError
+from k3rl.files import read_json, write_json
+from k3rl_pipelines.stages import STAGES, stages_shaped_by
+
+FORMAT = 1
+
+
+class RunDirectory:
+    def __init__(self, path: Path) -> None:
+        self.path = path.expanduser().resolve()
+
+    def model(self, job: str) -> Path:
+        return self.path / job / "model"
+
+    def metrics_file(self, job: str) -> Path:
+        return self.path / job / "metrics.jsonl"
+
+    def metrics(self, job: str) -> list[dict[str, float]]:
+        return [json.loads(line) for line in self.metrics_file(job).read_text().splitlines()]
+
+    def is_done(self, job: str) -> bool:
+        return (self.path / job / "done.json").exists()
+
+    def result(self, job: str) -> dict[str, Any]:
+        return read_json(self.path / job / "done.json")
+
+    def clear(self, job: str) -> None:
+        """Remove what an interrupted attempt at `job` left."""
+        shutil.rmtree(self.path / job, ignore_errors=True)
+        (self.path / job).mkdir(parents=True)
+
+    def finish(self, job: str, result: dict[str, Any]) -> None:
+        write_json(self.path / job / "done.json", result)
+
+    def check(self, settings: dict[str, Any]) -> None:
+        """Refuse a folder that is not a run, or whose finished stages came from other settings."""
+        manifest = self.path / "run.json"
+        if not manifest.exists():
+            if self.path.is_file() or any(not file.name.startswith(".") for file in self.path.glob("*")):
+                raise InputError(f"{self.path} is not empty and is not a k3rl run. Choose another --out.")
+            return
+        stored = read_json(manifest)
+        if stored.get("version") != FORMAT:
+            raise InputError(f"{self.path} was written by a newer k3rl. Upgrade k3rl to go on with it.")
+        finished = [stage for stage in STAGES if any((self.path / stage).rglob("done.json"))]
+        changes, stale = [], set()
+        # A key that only one side has is new in this release, unless it belongs to a domain or a section.
+        for key in sorted(stored["settings"].keys() | settings.keys()):
+            before, now = stored["settings"].get(key), settings.get(key)
+            is_new = key not in stored["settings"] and not key.startswith(("domains.", "model."))
+            if before != now and not is_new and (hit := set(stages_shaped_by(key)) & set(finished)):
+                changes.append(f"  {key}: {before} -> {now}")
+                stale |= hit
+        if changes:
+            folders = ", ".join(stage for stage in finished if stage in stale)
+            raise InputError(
+                f"{self.path} holds stages that were run with other settings:\n" + "\n".join(changes) + "\n"
+                f"Undo the change, choose another --out, or delete these folders in it to redo them: {folders}."
+            )
+
+    @contextmanager
+    def open(self, settings: dict[str, Any]) -> Iterator[None]:
+        """Take the folder for this process, and record its settings."""
+        self.check(settings)
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock = (self.path / ".lock").open("a")
+        except OSError as error:
+            raise InputError(f"{self.path}: {error.strerror}. Choose another --out.") from None
+        with lock:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise InputError(f"Another k3rl is running in {self.path}. Stop it, or choose another --out.") from None
+            manifest, wanted = self.path / "run.json", {"version": FORMAT, "settings": settings}
+            if not manifest.exists() or read_json(manifest) != wanted:
+                write_json(manifest, wanted)
+            yield

@@ -1,0 +1,94 @@
+"""A worker's means of opening the recipe's models and running episodes on them."""
+
+import dataclasses
+import os
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+
+import torch
+
+from k3rl.chat import ChatFormat, Conversation
+from k3rl.chat.store import train_chat
+from k3rl.engine import BuiltinEngine
+from k3rl.env import Environment
+from k3rl.files import atomic
+from k3rl.model.base import LanguageModel
+from k3rl.model.k3 import K3Model
+from k3rl.model.locate import adapter_base
+from k3rl.model.store import has_adapter, load_model, save_model
+from k3rl.rollout import Runner
+from k3rl.seeds import derive
+from k3rl_envs.registry import load_environment
+from k3rl_pipelines.recipe import Recipe
+
+
+class Workbench:
+    def __init__(self, recipe: Recipe) -> None:
+        self.recipe, self.device = recipe, torch.device(recipe.placement.device)
+        self._dtype = getattr(torch, recipe.model.dtype)
+
+    @cached_property
+    def environments(self) -> dict[str, Environment]:
+        return {name: load_environment(d.env, self.recipe.data) for name, d in self.recipe.domains.items()}
+
+    def new_model(self, conversations: Sequence[Conversation]) -> K3Model:
+        """Random weights, and a tokenizer trained on `conversations`."""
+        sizes = self.recipe.model.k3
+        assert sizes
+        files, special = train_chat(conversations, sizes.vocab_size)
+        model = K3Model(dataclasses.replace(sizes, vocab_size=max(special.values()) + 1), self._dtype)
+        model.randomize(derive("weights", self.recipe.seed)).side_files = files
+        for section in model.origin.document, model.origin.document["text_config"]:
+            section["eos_token_id"] = special["<|end_of_msg|>"]
+        return model
+
+    def open(self, path: str | Path, device: torch.device | None = None, masters: bool = False) -> LanguageModel:
+        """A model in the precision that the recipe trains in."""
+        config = self.recipe.model
+        model = load_model(
+            path,
+            self._dtype,
+            device=device or self.device,
+            training_state=masters,
+            trust_remote_code=config.trust_remote_code,
+        )
+        if isinstance(model, K3Model):
+            if masters:
+                model.unpack_experts()
+            model.set_qat(config.qat)
+        return model
+
+    def open_to_train(self, path: str | Path, adapter: bool) -> LanguageModel:
+        """With `adapter`, only an adapter trains: the one in `path`, or a new one over the model there."""
+        if not (adapter and (config := self.recipe.model.lora)):
+            return self.open(path, masters=True)
+        from k3rl.model import lora
+
+        base = adapter_base(Path(path))
+        model = self.open(base or path)
+        if base:
+            lora.load_adapter(model, Path(path))
+        else:
+            lora.add_adapter(model, config.rank, config.alpha, derive("adapter", self.recipe.seed))
+        return model
+
+    def save(self, model: LanguageModel, path: Path, base: Path | None = None) -> None:
+        """Save an adapter as such if it has a `base`, and merged otherwise."""
+        if has_adapter(model):
+            from k3rl.model import lora
+
+            if base:
+                with atomic(path) as folder:
+                    folder.mkdir()
+                    lora.save_adapter(model, folder, os.path.relpath(base, path))
+                return
+            lora.merge_adapter(model)
+        save_model(model, path, training_state=True)
+
+    def runner(self, model: LanguageModel, chat: ChatFormat) -> Runner:
+        recipe = self.recipe
+        context = min(recipe.rollout.max_context, model.context_length)
+        config = recipe.rollout.model_copy(update={"max_context": context})
+        engine = BuiltinEngine(model, recipe.engine)
+        return Runner(engine, chat, self.environments, config, recipe.sandbox, recipe.deterministic)

@@ -1,0 +1,49 @@
+"""Reasoning effort: each problem's base budget, and the reward of a trajectory that overspends."""
+
+from collections.abc import Callable
+
+from pydantic import Field
+
+from k3rl.env import Environment, Task
+from k3rl.rollout import Episode, Runner
+from k3rl.seeds import derive
+from k3rl.settings import Settings
+
+Budgeted = tuple[Task, int]  # a problem and its base budget, b0
+
+
+class BudgetConfig(Settings):
+    problems: int = Field(64, ge=1)  # of each domain; RL draws from these
+    samples: int = Field(8, ge=1)
+
+
+def tokens_spent(episode: Episode, environment: Environment) -> int:
+    return episode.trajectory.generated_tokens if environment.agentic else episode.thinking_tokens
+
+
+def budgeted_reward(score: float, spent: int, base: int, multiplier: float) -> float:
+    """-1 for more than `multiplier * base` tokens, whatever the verifier said."""
+    return -1.0 if spent > round(multiplier * base, 6) else score
+
+
+def annealed_multiplier(step: int, steps: int, start: float, end: float, share: float) -> float:
+    """A straight line from `start` that reaches `end` after `share` of the steps."""
+    return start + (end - start) * min(1.0, (step + 1) / max(1.0, share * steps))
+
+
+def measure_budgets(
+    runner: Runner,
+    domain: str,
+    config: BudgetConfig,
+    seed: int,
+    on_finish: Callable[[Episode], object] = lambda episode: None,
+) -> list[Budgeted]:
+    """b0 is the longest of the cold-start model's samples at max effort. A mean could be 0."""
+    environment = runner.environments[domain]
+    tasks = environment.training_tasks(config.problems, derive("budgets", seed, domain))
+    groups = [
+        [Episode(domain, task, "max", derive("budgets", seed, domain, n, k)) for k in range(config.samples)]
+        for n, task in enumerate(tasks)
+    ]
+    runner.run([episode for group in groups for episode in group], verify=False, on_finish=on_finish)
+    return [(task, max(1, *(tokens_spent(e, environment) for e in group))) for task, group in zip(tasks, groups)]

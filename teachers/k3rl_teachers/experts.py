@@ -1,0 +1,113 @@
+"""RL of one expert: a domain at an effort."""
+
+import logging
+import random
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from statistics import fmean
+from typing import Self
+
+import torch
+from pydantic import Field, model_validator
+from torch import Tensor
+
+from k3rl.chat import EFFORTS, Effort
+from k3rl.env import Environment
+from k3rl.model.base import LanguageModel
+from k3rl.rollout import Episode, Runner
+from k3rl.seeds import derive
+from k3rl.settings import Settings
+from k3rl.train.objective import group_advantages
+from k3rl.train.policy import Group, PolicyConfig, sampled_segments, train_policy
+from k3rl.train.trainer import Metrics
+from k3rl_teachers.budgets import Budgeted, annealed_multiplier, budgeted_reward, tokens_spent
+
+_log = logging.getLogger(__name__)
+
+
+class Multipliers(Settings):
+    max: float = Field(1.5, gt=0)
+    high: float = Field(0.85, gt=0)
+    low: float = Field(0.65, gt=0)
+
+    @model_validator(mode="after")
+    def _descend(self) -> Self:
+        if not self.max >= self.high >= self.low:
+            raise ValueError("must not rise from max to high to low")
+        return self
+
+
+class RlConfig(PolicyConfig):
+    samples: int = Field(8, ge=2)
+    multipliers: Multipliers = Multipliers()
+    anneal: float = Field(0.3, ge=0, le=1)  # the share of an expert's steps over which its budget shrinks
+
+
+def previous_effort(effort: Effort) -> Effort | None:
+    """The expert that this one starts from. The max expert starts from the SFT model."""
+    return None if effort == EFFORTS[0] else EFFORTS[EFFORTS.index(effort) - 1]
+
+
+@lru_cache(maxsize=2)
+def _shuffled(count: int, seed: int) -> list[int]:
+    return random.Random(seed).sample(range(count), count)
+
+
+@dataclass
+class Expert:
+    domain: str
+    effort: Effort
+    environment: Environment
+    pool: Sequence[Budgeted]
+    config: RlConfig
+    seed: int
+
+    def train(self, model: LanguageModel, runner: Runner) -> Iterator[Metrics]:
+        warned = False
+        for metrics in train_policy(model, runner, self.problems, self.advantages, self.config):
+            if metrics["over_budget"] > 0.95 and not warned:
+                warned = True
+                _log.warning(
+                    "%s/%s: nearly every sample is over budget, so there is little to learn from. "
+                    "Raise rl.multipliers.%s or rl.anneal.",
+                    *(self.domain, self.effort, self.effort),
+                )
+            yield metrics
+
+    def problems(self, step: int) -> list[Group]:
+        """The step's part of an endless run of shuffled epochs over the pool."""
+        config, groups, seed = self.config, [], derive("rl", self.seed, self.domain, self.effort)
+        for n in range(step * config.problems, (step + 1) * config.problems):
+            epoch, place = divmod(n, len(self.pool))
+            task, _ = self.pool[_shuffled(len(self.pool), derive(seed, epoch))[place]]
+            groups.append([Episode(self.domain, task, self.effort, derive(seed, n, k)) for k in range(config.samples)])
+        return groups
+
+    def multiplier(self, step: int) -> float:
+        start, end = (getattr(self.config.multipliers, e) for e in (previous_effort(self.effort) or "max", self.effort))
+        return annealed_multiplier(step, self.config.steps, start, end, self.config.anneal)
+
+    @cached_property
+    def _base_budgets(self) -> dict[str, int]:
+        return {task.id: base for task, base in self.pool}
+
+    def rewards(self, step: int, group: Group) -> list[float]:
+        base = self._base_budgets[group[0].task.id]
+        spent = [tokens_spent(episode, self.environment) for episode in group]
+        return [budgeted_reward(e.score, n, base, self.multiplier(step)) for e, n in zip(group, spent)]
+
+    def advantages(self, step: int, groups: list[Group]) -> tuple[list[Tensor], Metrics]:
+        rewards = [self.rewards(step, group) for group in groups]
+        per_token = [
+            torch.full((segment.loss_tokens,), advantage)
+            for group, group_rewards in zip(groups, rewards)
+            for episode, advantage in zip(group, group_advantages(group_rewards))
+            for segment in sampled_segments([[episode]])
+        ]
+        flat = [(r, e.score) for group, given in zip(groups, rewards) for e, r in zip(group, given)]
+        return per_token, {
+            "reward": fmean(reward for reward, _ in flat),
+            "over_budget": fmean(reward != score for reward, score in flat),
+            "multiplier": self.multiplier(step),
+        }
