@@ -6,8 +6,6 @@ from typing import NamedTuple
 from torch import Tensor
 
 BLOCK = 32
-#: As in torchao, a block whose scale is the subnormal 2^-127 is divided by this instead.
-SMALLEST_DIVISOR = 2.0**-126
 
 
 @dataclass(frozen=True)
@@ -19,6 +17,7 @@ class Format:
     min_exponent: int
     max_exponent: int
     largest: float
+    nan_code: int  # E2M1 has no NaN, so its block's scale says it; the code is then torchao's
 
     @property
     def scale_rounding(self) -> int:
@@ -30,8 +29,8 @@ class Format:
         return 1 << (22 - self.mantissa)
 
 
-MXFP4 = Format(bits=4, mantissa=1, min_exponent=0, max_exponent=2, largest=6.0)
-MXFP8 = Format(bits=8, mantissa=3, min_exponent=-6, max_exponent=8, largest=448.0)
+MXFP4 = Format(bits=4, mantissa=1, min_exponent=0, max_exponent=2, largest=6.0, nan_code=3)
+MXFP8 = Format(bits=8, mantissa=3, min_exponent=-6, max_exponent=8, largest=448.0, nan_code=127)
 
 
 class Quantized(NamedTuple):

@@ -1,12 +1,27 @@
 """The public operations: their shapes, their checks and the choice of implementation."""
 
+import importlib
+import importlib.util
+import os
 from collections.abc import Sequence
+from types import ModuleType
 
 import torch
 from torch import Tensor
 
-from k3rl_kernels.eager import attn_res, experts, glu, kda, logprobs, mx, norm
-from k3rl_kernels.formats import BLOCK, MXFP4, Format, Quantized
+from k3rl_kernels import eager
+from k3rl_kernels.eager import norm
+from k3rl_kernels.formats import BLOCK, Format, Quantized
+
+_HAS_TRITON = importlib.util.find_spec("triton") is not None
+
+
+def implementation(x: Tensor) -> ModuleType:
+    """Triton on a GPU and PyTorch elsewhere, unless K3RL_KERNELS names one of them."""
+    choice = os.environ.get("K3RL_KERNELS") or ("triton" if x.is_cuda and _HAS_TRITON else "torch")
+    if choice not in ("torch", "triton"):
+        raise ValueError(f"K3RL_KERNELS must be torch or triton, not {choice!r}")
+    return eager if choice == "torch" else importlib.import_module("k3rl_kernels.gpu")
 
 
 def _check_blocks(x: Tensor) -> None:
@@ -17,23 +32,24 @@ def _check_blocks(x: Tensor) -> None:
 def quantize(x: Tensor, fmt: Format) -> Quantized:
     """Quantise and pack blocks of 32 along the last dimension. No gradient."""
     _check_blocks(x)
-    return mx.quantize(x.detach(), fmt)
+    return implementation(x).quantize(x.detach(), fmt)
 
 
 def dequantize(q: Quantized, dtype: torch.dtype = torch.float32) -> Tensor:
     """The values that `q` stands for. No gradient."""
-    return mx.dequantize(q, dtype)
+    return implementation(q.data).dequantize(q, dtype)
 
 
 def fake_quantize(x: Tensor, fmt: Format) -> Tensor:
     """`dequantize(quantize(x))` in one step. No gradient."""
     _check_blocks(x)
-    return mx.fake_quantize(x.detach(), fmt)
+    return implementation(x).fake_quantize(x.detach(), fmt)
 
 
 def expert_weight(master: Tensor) -> Tensor | Quantized:
     """`master` rounded to MXFP4, in the form that `grouped_matmul` multiplies fastest on its device."""
-    return fake_quantize(master, MXFP4)
+    _check_blocks(master)
+    return implementation(master).expert_weight(master.detach())
 
 
 def grouped_matmul(
@@ -54,16 +70,18 @@ def grouped_matmul(
     """
     if mxfp8:
         _check_blocks(x)
-    return experts.grouped_matmul(x, counts, weight, master, mxfp8, situ)
+    return implementation(x).grouped_matmul(x, counts, weight, master, mxfp8, situ)
 
 
 def situ_glu(gate: Tensor, up: Tensor, limits: tuple[float, float]) -> Tensor:
-    """[a tanh(gate/a) sigmoid(gate)] * [b tanh(up/b)] for limits (a, b)."""
-    return glu.situ_glu(gate, up, limits)
+    """[a tanh(gate/a) sigmoid(gate)] * [b tanh(up/b)] for limits (a, b). All are [tokens, width]."""
+    return implementation(gate).situ_glu(gate, up, limits)
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     """x: [..., d]; weight: FP32 [d]. Computed in FP32."""
+    if x.is_cuda:  # PyTorch has a fused kernel there
+        return torch.nn.functional.rms_norm(x.float(), weight.shape, weight, eps).to(x.dtype)
     return norm.rms_norm(x, weight, eps)
 
 
@@ -80,18 +98,20 @@ def chunk_kda(
         raise ValueError(f"lengths must be positive and add up to the {len(q)} tokens, got {list(lengths)}")
     if state is None:
         state = q.new_zeros(len(lengths), *q.shape[1:], v.shape[-1], dtype=torch.float32)
-    return kda.chunk_kda(q, k, v, g, beta, state, tuple(lengths))
+    return implementation(q).chunk_kda(q, k, v, g, beta, state, tuple(lengths))
 
 
 @torch.no_grad()
 def recurrent_kda(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, state: Tensor) -> Tensor:
     """One token of each sequence, shaped as for `chunk_kda`. Updates `state` in place. No gradient."""
-    return kda.recurrent_kda(q, k, v, g, beta, state)
+    if not state.is_contiguous():
+        raise ValueError("state must be contiguous")
+    return implementation(q).recurrent_kda(q, k, v, g, beta, state)
 
 
 def attn_res_mix(values: Sequence[Tensor], query: Tensor, eps: float) -> Tensor:
     """sum_i softmax_i(RMSNorm(v_i) . query) v_i for values [tokens, hidden] and an FP32 query [hidden]."""
-    return attn_res.attn_res_mix(values, query, eps)
+    return implementation(query).attn_res_mix(values, query, eps)
 
 
 def token_logprobs(hidden: Tensor, head: Tensor, targets: Tensor, temperature: float = 1.0) -> Tensor:
@@ -99,4 +119,4 @@ def token_logprobs(hidden: Tensor, head: Tensor, targets: Tensor, temperature: f
 
     hidden: [tokens, d]. head: [vocab, d]. targets: [tokens].
     """
-    return logprobs.token_logprobs(hidden, head, targets, temperature)
+    return implementation(hidden).token_logprobs(hidden, head, targets, temperature)

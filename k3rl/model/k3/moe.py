@@ -41,14 +41,14 @@ class ExpertMatrices(nn.Module):
             self.packed = self.scale = None
 
     def _weight(self) -> Tensor | Quantized:
-        if self.master is None:
+        if (master := self.master) is None:
             return self.as_packed()
         if not self.quantized:
-            return self.master.detach()
-        stamp = self.master.data_ptr(), self.master._version
+            return master.detach()
+        stamp = master.data_ptr(), master._version
         if self._rounded is None or self._rounded[0] != stamp:
             with torch.inference_mode(False):  # the engine may be first to ask, and the trainer next
-                self._rounded = stamp, kernels.expert_weight(self.master)
+                self._rounded = stamp, kernels.expert_weight(master)
         return self._rounded[1]
 
     def forward(self, x: Tensor, counts: Tensor, mxfp8: bool, situ: tuple[float, float] | None = None) -> Tensor:

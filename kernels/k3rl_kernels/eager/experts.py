@@ -8,15 +8,14 @@ from torch import Tensor
 
 from k3rl_kernels.eager import mx
 from k3rl_kernels.eager.glu import situ_glu
-from k3rl_kernels.formats import MXFP8, Quantized
+from k3rl_kernels.eager.overhead import call
+from k3rl_kernels.formats import MXFP4, MXFP8, Quantized
 
 
-def _groups(counts: list[int]) -> Iterator[tuple[int, slice]]:
-    first = 0
-    for expert, count in enumerate(counts):
-        if count:
-            yield expert, slice(first, first + count)
-        first += count
+def _busy(counts: list[int], a: Tensor, b: Tensor) -> Iterator[tuple[int, Tensor, Tensor]]:
+    """Each expert that has rows, with its rows of `a` and `b`."""
+    experts, sizes = [n for n, count in enumerate(counts) if count], [count for count in counts if count]
+    return zip(experts, a.split_with_sizes(sizes), b.split_with_sizes(sizes))
 
 
 def _matrix(weight: Tensor | Quantized, expert: int, dtype: torch.dtype) -> Tensor:
@@ -33,8 +32,8 @@ class _Grouped(torch.autograd.Function):
         if mxfp8:
             x = mx.fake_quantize(x, MXFP8)
         out = x.new_empty(len(x), weight.data.shape[1])
-        for expert, rows in _groups(counts):
-            torch.mm(x[rows], _matrix(weight, expert, x.dtype).T, out=out[rows])
+        for expert, rows, products in _busy(counts, x, out):
+            torch.mm(rows, _matrix(weight, expert, x.dtype).t(), out=products)
         ctx.weight, ctx.counts, ctx.width = weight, counts, x.shape[1]
         ctx.save_for_backward(x if ctx.needs_input_grad[1] else None)
         return out
@@ -44,10 +43,11 @@ class _Grouped(torch.autograd.Function):
         (x,) = ctx.saved_tensors
         d_x = d_out.new_empty(len(d_out), ctx.width)
         d_master = None if x is None else d_out.new_zeros(len(ctx.counts), d_out.shape[1], ctx.width)
-        for expert, rows in _groups(ctx.counts):
-            torch.mm(d_out[rows], _matrix(ctx.weight, expert, d_out.dtype), out=d_x[rows])
-            if d_master is not None:
-                torch.mm(d_out[rows].T, x[rows], out=d_master[expert])
+        for expert, upstream, d_rows in _busy(ctx.counts, d_out, d_x):
+            torch.mm(upstream, _matrix(ctx.weight, expert, d_out.dtype), out=d_rows)
+        if d_master is not None:
+            for expert, upstream, rows in _busy(ctx.counts, d_out, x):
+                torch.mm(upstream.t(), rows, out=d_master[expert])
         return d_x, d_master, None, None, None
 
 
@@ -59,8 +59,12 @@ def grouped_matmul(
     mxfp8: bool,
     limits: tuple[float, float] | None,
 ) -> Tensor:
-    out = _Grouped.apply(x, master, weight, counts.tolist(), mxfp8)
+    out = call(_Grouped, x, master, weight, counts.tolist(), mxfp8)
     if limits is None:
         return out
     gate, up = out.chunk(2, -1)
     return situ_glu(gate, up, limits)
+
+
+def expert_weight(master: Tensor) -> Tensor | Quantized:
+    return mx.fake_quantize(master, MXFP4)

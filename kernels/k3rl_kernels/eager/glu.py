@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from k3rl_kernels.eager.overhead import call, constant
+
 _tanh_backward = torch.ops.aten.tanh_backward
 _sigmoid_backward = torch.ops.aten.sigmoid_backward
 
@@ -13,10 +15,11 @@ class _SituGlu(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, gate: Tensor, up: Tensor, limits: tuple[float, float]) -> Tensor:
         a, b = ctx.limits = limits
-        soft_gate, soft_up = (gate.float() / a).tanh_(), (up.float() / b).tanh_()
-        sigmoid = gate.float().sigmoid()
+        wide = gate.float()
+        soft_gate, soft_up = (wide * constant(1 / a)).tanh_(), (up.float() * constant(1 / b)).tanh_()
+        sigmoid = wide.sigmoid()
         ctx.save_for_backward(soft_gate, sigmoid, soft_up)
-        return (soft_gate * sigmoid).mul_(soft_up).mul_(a * b).to(gate.dtype)
+        return (soft_gate * sigmoid).mul_(soft_up).mul_(constant(a * b)).to(gate.dtype)
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
@@ -30,4 +33,4 @@ class _SituGlu(torch.autograd.Function):
 
 
 def situ_glu(gate: Tensor, up: Tensor, limits: tuple[float, float]) -> Tensor:
-    return _SituGlu.apply(gate, up, limits)
+    return call(_SituGlu, gate, up, limits)

@@ -5,12 +5,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from k3rl_kernels.eager.overhead import call, constant
+
+
+def reciprocal_rms(x: Tensor, eps: float) -> Tensor:
+    """[..., d] -> FP32 [..., 1]."""
+    norm = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float32)
+    return torch.addcmul(constant(eps).to(x.device), norm, norm, value=1 / x.shape[-1]).rsqrt_()
+
 
 class _RmsNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        norm = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float32)
-        inverse_rms = norm.square_().div_(x.shape[-1]).add_(eps).rsqrt_()
+        inverse_rms = reciprocal_rms(x, eps)
         unit = x * inverse_rms
         ctx.save_for_backward(unit, inverse_rms, weight)
         return (unit * weight).to(x.dtype)
@@ -25,4 +32,4 @@ class _RmsNorm(torch.autograd.Function):
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    return _RmsNorm.apply(x, weight, eps)
+    return call(_RmsNorm, x, weight, eps)

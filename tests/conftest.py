@@ -1,0 +1,45 @@
+import os
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import settings
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # read when triton is first imported
+settings.register_profile("quick", deadline=None, derandomize=True, max_examples=40, database=None)
+settings.load_profile("quick")
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def shared():
+    folder = Path(__file__).parents[2] / "shared"
+    if not (folder / "data").is_dir():
+        pytest.skip("the shared test data is not beside this checkout")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def smollm():
+    from k3rl.errors import InputError
+    from k3rl.model.locate import locate
+
+    try:
+        return locate("HuggingFaceTB/SmolLM2-135M-Instruct")
+    except InputError as error:
+        pytest.skip(str(error))
+
+
+@pytest.fixture(params=["torch", "triton"])
+def device(request, monkeypatch):
+    """Runs a test with each set of kernels: on a GPU if there is one, else Triton's in its interpreter."""
+    if request.param == "triton":
+        pytest.importorskip("triton")
+    monkeypatch.setenv("K3RL_KERNELS", request.param)
+    with torch.device("cuda" if torch.cuda.is_available() else "cpu") as chosen:
+        yield chosen

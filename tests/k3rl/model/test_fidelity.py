@@ -1,0 +1,171 @@
+"""Every way of running the model gives the logits of Moonshot's code."""
+
+import json
+import random
+
+import pytest
+import torch
+from reference import reference_logits
+from safetensors.torch import load_file
+
+import k3rl
+from k3rl.model.decoding import Decoding
+from k3rl.model.k3 import K3Config, K3Model, release
+from k3rl.model.layout import Memory, Packed
+from support import assert_close, small_model
+
+
+def one_pass(model, ids):
+    return model(ids).logits
+
+
+def prefill(model, ids, sizes):
+    memories, logits = [Memory()] * len(ids), []
+    for chunk in ids.split(sizes, 1):
+        layout = Packed([chunk.shape[1]] * len(ids), model.device, memories, remember=True)
+        logits.append(model.logits(model.features(chunk.flatten(), layout)).unflatten(0, chunk.shape))
+        memories = layout.memories
+    return torch.cat(logits, 1), memories
+
+
+def chunked(model, ids):
+    return prefill(model, ids, [1, 2, 17, ids.shape[1] - 20])[0]
+
+
+def token_by_token(model, ids):
+    first, memories = prefill(model, ids[:, :1], 1)
+    cache, logits = Decoding(model.device), [first[:, 0]]
+    for memory in memories:
+        cache.add(memory)
+    for tokens in ids.T[1:]:
+        cache.advance()
+        logits.append(model.logits(model.features(tokens, cache)))
+    return torch.stack(logits, 1)
+
+
+def beside_others(model, ids):
+    sequences = [ids[1, -3:], ids[0], ids[0, 5:6], ids[1], ids[0].flip(0)[:20]]
+    lengths = [len(sequence) for sequence in sequences]
+    logits = model.logits(model.features(torch.cat(sequences), Packed(lengths, model.device))).split(lengths)
+    return torch.stack([logits[1], logits[3]])
+
+
+WAYS = pytest.mark.parametrize("way", [one_pass, chunked, token_by_token, beside_others])
+
+
+@pytest.fixture(scope="module")
+def expected(shared):
+    return load_file(shared / "data/golden-expected.safetensors")
+
+
+@WAYS
+@torch.no_grad()
+def test_golden_logits(shared, expected, way):
+    logits = way(k3rl.load_model(shared / "data/golden"), expected["input_ids"])
+    torch.testing.assert_close(logits, expected["logits"], rtol=0, atol=1e-4)
+
+
+def test_the_plain_reference_reproduces_the_golden_logits_too(shared, expected):
+    logits = reference_logits(shared / "data/golden", expected["input_ids"][0])
+    torch.testing.assert_close(logits.float(), expected["logits"][0], rtol=0, atol=1e-4)
+
+
+@WAYS
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"layers": 5, "res_block": 1, "mla_layers": (1, 4), "kda_heads": 1, "mla_heads": 3},
+        {"res_block": 7, "mla_layers": (), "dense_layers": 0, "conv_width": 2, "gate_bound": -8.0},
+        {"mla_layers": (1, 2, 3), "q_rank": None, "value_dim": 20, "mla_gate": False, "routed_scale": 2.5},
+        {"kda_heads": 5, "kda_head_dim": 4, "shared_experts": 0, "experts_per_token": 4, "moe_every": 2},
+        {"latent_norm": False, "renormalize": False, "gate_limit": 1.0, "up_limit": 2.0, "norm_eps": 0.1},
+    ],
+)
+@torch.no_grad()
+def test_other_configurations_match_the_plain_reference(tmp_path, changes, way):
+    model = small_model(**changes)
+    model.set_qat(True)
+    k3rl.save_model(model, tmp_path)
+    ids = torch.randint(64, (2, 37))
+    expected = torch.stack([reference_logits(tmp_path, row) for row in ids])
+    assert_close(way(k3rl.load_model(tmp_path), ids), expected)
+
+
+@pytest.mark.parametrize("qat", [False, True])
+def test_the_model_trains_and_decodes_through_the_triton_kernels(monkeypatch, qat):
+    pytest.importorskip("triton")
+    from k3rl_kernels import gpu
+
+    model, ids, results, called = small_model(), torch.randint(64, (2, 21)), [], set()
+    model, ids = (x.to("cuda" if torch.cuda.is_available() else "cpu") for x in (model, ids))
+    for name in gpu.__all__:
+        kernel = getattr(gpu, name)
+        monkeypatch.setattr(gpu, name, lambda *a, name=name, kernel=kernel: called.add(name) or kernel(*a))
+    model.set_qat(qat)
+    for choice in "torch", "triton":
+        monkeypatch.setenv("K3RL_KERNELS", choice)
+        torch.autograd.graph.increment_version(list(model.parameters()))  # round the experts again
+        features = model.features(ids.flatten(), Packed([25, 17], model.device))
+        logprobs = model.logprobs(features, ids.flatten().roll(-1), 1.0)
+        gradients = torch.autograd.grad(logprobs.sum(), list(model.parameters()), materialize_grads=True)
+        with torch.no_grad():
+            results.append([logprobs, token_by_token(model, ids[:, :3]), *gradients])
+    for expected, actual in zip(*results):
+        assert_close(actual, expected, 1e-3)
+    needed = {"attn_res_mix", "chunk_kda", "grouped_matmul", "recurrent_kda", "situ_glu", "token_logprobs"}
+    assert called == needed | ({"expert_weight"} if qat else set())
+
+
+def test_gradients_match_the_plain_references(tmp_path):
+    model, ids = small_model(), torch.randint(64, (37,))
+    k3rl.save_model(model, tmp_path)
+    leaves = {}
+    reference_logits(tmp_path, ids, leaves).square().sum().backward()
+    model(ids[None]).logits.square().sum().backward()
+    for weight in model.parameters():
+        weight.data = torch.zeros_like(weight) if weight.grad is None else weight.grad
+    checked = [(x, leaves[name].grad) for name, x in release.named_tensors(model) if leaves[name].grad is not None]
+    assert len(checked) > 100
+    for actual, expected in checked:
+        assert_close(actual, expected, 1e-3)
+
+
+def test_bfloat16_stays_near_float32(shared, expected):
+    model = k3rl.load_model(shared / "data/golden", torch.bfloat16)
+    model.unpack_experts()
+    logits = model(expected["input_ids"][:, :8]).logits
+    logits.float().sum().backward()
+    assert logits.dtype == torch.bfloat16 and model.head.grad.isfinite().all()
+    with torch.no_grad():
+        for result in logits, token_by_token(model, expected["input_ids"][:, :8]):
+            assert (result - expected["logits"][:, :8]).abs().median() < 0.1 * expected["logits"].std()
+
+
+def test_rows_keep_their_own_memory_as_others_come_and_go():
+    model, rng, cache, rows = small_model(), random.Random(0), Decoding(torch.device("cpu")), []
+    with torch.no_grad():
+        for _ in range(30):
+            if rng.random() < 0.4 or not rows:
+                prompt, copies = torch.randint(64, (1, rng.randint(1, 30))), rng.randint(1, 2)
+                cache.add(prefill(model, prompt, 99)[1][0], copies)
+                rows += [prompt[0]] * copies
+            tokens = torch.randint(64, (len(rows),))
+            rows = [torch.cat([row, token[None]]) for row, token in zip(rows, tokens)]
+            cache.advance()
+            logits, row = model.logits(model.features(tokens, cache)), rng.randrange(len(rows))
+            assert_close(logits[row], model(rows[row][None]).logits[0, -1])
+            if rng.random() < 0.4:
+                cache.remove(row)
+                rows[row] = rows[-1]
+                rows.pop()
+
+
+def test_the_release_builds_on_the_meta_device(shared):
+    config = K3Config.from_release(json.loads((shared / "data/k3-config.json").read_text()))
+    with torch.device("meta"):
+        model = K3Model(config, torch.bfloat16, packed=True)
+    total, active = model.parameter_counts()
+    assert (round(total / 1e12, 2), round(active / 1e9)) == (2.78, 104)
+    listed = (shared / "data/k3-tensor-names.txt").read_text().split()
+    wanted = {n.replace(".E.", f".{e}.") for n in listed if n.startswith("language_model.") for e in range(896)}
+    assert {name for name, _ in release.named_tensors(model)} == wanted

@@ -1,0 +1,111 @@
+import asyncio
+
+import pytest
+
+from k3rl import Environment, Message, Task, ToolCall, tool
+from k3rl.chat import render
+from k3rl.errors import RunError
+from k3rl.rollout import Ending, Episode
+from k3rl_sandbox import SandboxError
+from scripted import CHAT, scripted_runner
+
+CALL = CHAT.reply(Message("assistant", "", "hm", (ToolCall("add", {"amount": 2}),)))
+ANSWER = CHAT.reply(Message("assistant", "done", "so"))
+
+
+class Counter(Environment):
+    max_turns = 3
+
+    @tool
+    def add(self, state, amount: int, note: str = "") -> str:
+        """Add to the total."""
+        state.data["total"] = state.data.get("total", 0) + amount
+        return f"total {state.data['total']}"
+
+    async def score(self, state, reply):
+        return float(state.data.get("total") == 2)
+
+
+def call_then_answer(request):
+    return ANSWER if "total 2" in CHAT.decode(request.tokens) else CALL
+
+
+def play(script, environment=None, **settings):
+    episode = Episode("d", Task("Reach 2."), "max")
+    scripted_runner(script, {"d": environment or Counter()}, **settings).run([episode])
+    return episode
+
+
+def test_an_episode_has_the_tokens_that_sft_would_render():
+    episode = play(call_then_answer)
+    played, rendered = episode.trajectory.current, render(CHAT, episode.conversation)
+    assert (played.tokens, played.loss_mask) == (rendered.tokens, rendered.loss_mask)
+    assert (episode.score, episode.thinking_tokens, len(played.logprobs)) == (1, 4, len(CALL) + len(ANSWER))
+
+
+def test_sampled_tokens_are_kept_even_if_their_text_would_encode_otherwise():
+    half_a_character = CHAT.reply(Message("assistant", "", "é"))[:1]
+    episode = play(lambda _: half_a_character + ANSWER)
+    assert episode.trajectory.current.tokens[-len(ANSWER) - 1 :] == half_a_character + ANSWER
+    assert CHAT.reply(episode.conversation.messages[-1]) != half_a_character + ANSWER
+
+
+@pytest.mark.parametrize(
+    ("script", "settings", "ending"),
+    [
+        (call_then_answer, {"max_tokens": len(CALL) + len(ANSWER) - 1}, Ending.TRUNCATED),
+        (call_then_answer, {"max_tokens": len(CALL)}, Ending.TRUNCATED),
+        (call_then_answer, {"max_context": 10}, Ending.TRUNCATED),
+        (lambda _: CALL, {}, Ending.TRUNCATED),
+        (lambda request: call_then_answer(request)[3:], {}, Ending.MALFORMED),
+    ],
+)
+def test_an_unfinished_or_broken_episode_fails_whatever_it_achieved(script, settings, ending):
+    class Generous(Counter):
+        async def score(self, state, reply):
+            return 1.0
+
+    episode = play(script, Generous(), **settings)
+    assert (episode.ending, episode.score) == (ending, 0)
+
+
+def test_a_tools_schema_comes_from_its_signature_and_mistakes_are_its_result():
+    assert Counter().tools["add"].schema["function"] == {
+        "name": "add",
+        "description": "Add to the total.",
+        "parameters": {
+            "type": "object",
+            "properties": {"amount": {"type": "integer"}, "note": {"type": "string", "default": ""}},
+            "required": ["amount"],
+        },
+    }
+    wrong = Message("assistant", tool_calls=[ToolCall("add", {"amount": "many"}), ToolCall("score", {})])
+    first, second = asyncio.run(Counter().step(None, wrong))
+    assert first.content.startswith("error: amount:") and second.content == "error: no such tool"
+
+
+class Flaky(Counter):
+    def __init__(self, failures):
+        self.failures = failures
+
+    async def score(self, state, reply):
+        if self.failures:
+            self.failures -= 1
+            raise SandboxError("the host is out of disk")
+        return await super().score(state, reply)
+
+
+def test_a_sandbox_failure_restarts_the_episode_and_is_never_a_reward():
+    episode = play(call_then_answer, Flaky(2))
+    assert (episode.score, episode.retries, episode.trajectory) == (1, 2, play(call_then_answer).trajectory)
+    with pytest.raises(RunError, match="keeps failing.*out of disk"):
+        play(call_then_answer, Flaky(3))
+
+
+def test_a_reward_of_nan_stops_the_run_and_names_the_task():
+    class Broken(Counter):
+        async def score(self, state, reply):
+            return float("nan")
+
+    with pytest.raises(RunError, match=Task("Reach 2.").id):
+        play(call_then_answer, Broken())

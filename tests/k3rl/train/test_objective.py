@@ -1,0 +1,39 @@
+import math
+
+import pytest
+import torch
+
+from k3rl.train.objective import ObjectiveConfig, group_advantages, policy_objective
+
+CONFIG = ObjectiveConfig(ratio_low=0.8, ratio_high=1.25, tau=0.1)
+
+
+# Value: clip(r) A - 0.1 (ln r)^2. Slope in the log-probability: r A inside the range, less 0.2 ln r.
+@pytest.mark.parametrize(
+    ("ratio", "advantage", "value", "slope"),
+    [
+        (1.0, 2, 2.0, 2.0),
+        (1.1, 2, 2.199092, 2.180938),
+        (0.9, -2, -1.801110, -1.778928),
+        (2.0, 2, 2.451955, -0.138629),
+        (2.0, -2, -2.548045, -0.138629),  # PPO would keep the gradient here
+        (0.5, 2, 1.551955, 0.138629),  # and here
+        (0.5, -2, -1.648045, 0.138629),
+    ],
+)
+def test_value_and_gradient(ratio, advantage, value, slope):
+    logprob = torch.tensor(-3 + math.log(ratio), requires_grad=True)
+    objective = policy_objective(logprob, torch.tensor(-3.0), torch.tensor(advantage), CONFIG)
+    objective.backward()
+    assert (objective.item(), logprob.grad.item()) == pytest.approx((value, slope), abs=1e-5)
+
+
+def test_an_enormous_ratio_has_a_finite_gradient():
+    logprob = torch.zeros((), requires_grad=True)
+    policy_objective(logprob, torch.tensor(-200.0), torch.tensor(1.0), CONFIG).backward()
+    assert logprob.grad.item() == pytest.approx(-40)
+
+
+def test_advantage_is_reward_less_the_group_mean_and_is_not_scaled():
+    assert group_advantages([1, 0, -1, 1]) == [0.75, -0.25, -1.25, 0.75]
+    assert group_advantages([0.1] * 3) == [0, 0, 0]

@@ -1,0 +1,178 @@
+"""The real command, on a real local Ray."""
+
+import ipaddress
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+import transformers
+
+import k3rl
+from k3rl_pipelines.recipe_file import load_recipe
+from k3rl_pipelines.rundir import RunDirectory
+from k3rl_pipelines.stages import all_jobs
+from reference import stored_tensors
+
+COMMAND = [sys.executable, "-m", "k3rl_pipelines"]
+CELLS = {f"{domain}/{effort}" for domain in ("general", "agent", "coding") for effort in ("max", "high", "low")}
+ENVIRONMENT = {name: value for name, value in os.environ.items() if not name.startswith("MLFLOW_")}
+
+
+def cli(*arguments, code=0, **options):
+    options.setdefault("env", ENVIRONMENT)
+    done = subprocess.run([*COMMAND, *map(str, arguments)], capture_output=True, text=True, **options)
+    assert done.returncode == code, done.stderr[-3000:]
+    return done
+
+
+def stamps(folder):
+    return {path: path.stat().st_mtime_ns for path in folder.rglob("*") if path.is_file()}
+
+
+@pytest.fixture(scope="module")
+def smoke(tmp_path_factory):
+    """`smoke`, killed during RL and then run again. Also what it had finished, and its processes at the kill."""
+    out = tmp_path_factory.mktemp("smoke") / "run"
+    first = psutil.Popen([*COMMAND, "run", "smoke", "--out", out], stderr=subprocess.PIPE, text=True, env=ENVIRONMENT)
+    assert any(line.startswith("rl/") for line in first.stderr)
+    family = [first, *first.children(recursive=True)]
+    seen = {"commands": [], "listening": []}
+    for process in family:
+        try:
+            seen["commands"].append(" ".join(process.cmdline()))
+            seen["listening"] += [c.laddr.ip for c in process.net_connections() if c.status == "LISTEN"]
+            process.kill()
+        except psutil.NoSuchProcess:
+            continue
+    first.communicate()
+    finished = stamps(out / "sft")
+    return out, json.loads(cli("run", "smoke", "--out", out, "--json").stdout), finished, seen
+
+
+def test_the_report_keeps_the_contract(smoke):
+    out, report, *_ = smoke
+    assert report == json.loads((out / "report.json").read_text())
+    assert set(report["models"]["experts"]) == CELLS
+    for cells in report["eval"].values():
+        assert set(cells) == CELLS and all(c["n"] == 4 and 0 <= c["success"] <= 1 and c["mean_tokens"] > 0 for c in cells.values())
+    assert {name: stage["steps"] for name, stage in report["stages"].items() if stage["steps"]} == {"sft": 80, "rl": 18, "distill": 2}
+    assert report["rollouts"] == {"finished": 9 * 2 * 8 + 2 * 9, "paused": 0, "resumed": 0}
+    assert all((out / "plots" / name).read_bytes()[1:4] == b"PNG" for name in ("curves.png", "results.png"))
+
+
+def test_the_export_is_the_student_in_the_release_format(smoke):
+    out, report, *_ = smoke
+    ids = torch.arange(40)[None]
+    sft, student, export = (k3rl.load_model(out / report["models"][name])(ids).logits for name in ("sft", "student", "export"))
+    assert torch.equal(student, export) and not torch.equal(sft, export)
+    assert any(name.endswith("w1.weight_packed") for name in stored_tensors(out / "export"))
+
+
+def test_every_rl_step_logs_the_gap_between_trainer_and_sampler(smoke):
+    rows = [row for job in (*(f"rl/{cell}" for cell in CELLS), "distill") for row in RunDirectory(smoke[0]).metrics(job)]
+    assert len(rows) == 20 and all(row["logprob_gap_mean"] < 1e-2 for row in rows)
+
+
+def test_finished_work_is_never_done_again(smoke):
+    out, _, before_the_kill, _ = smoke
+    assert stamps(out / "sft") == before_the_kill
+    finished = stamps(out)
+    assert "general/max" in cli("run", "smoke", "--out", out).stdout and stamps(out) == finished
+
+
+def test_ray_stays_on_loopback_without_the_server_that_reports_home(smoke):
+    seen = smoke[3]
+    assert seen["listening"] and all(ipaddress.ip_address(ip.removeprefix("::ffff:")).is_loopback for ip in seen["listening"])
+    assert any("raylet" in command for command in seen["commands"])
+    assert not any("dashboard.py" in command or "DashboardHead" in command for command in seen["commands"])
+
+
+def test_mlflow_has_one_parent_and_a_child_for_each_stage_and_expert(smoke, tmp_path, monkeypatch):
+    monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
+    from mlflow import MlflowClient
+
+    client = MlflowClient(f"sqlite:///{shutil.copy(smoke[0] / 'mlflow.db', tmp_path)}")
+    runs = client.search_runs([client.get_experiment_by_name("k3rl").experiment_id])
+    (parent,) = (run for run in runs if "mlflow.parentRunId" not in run.data.tags)
+    children = {run.info.run_name: run for run in runs if run is not parent}
+    assert len(runs) == 16 and set(children) == {"synth", "sft", "budgets", "distill", "eval", "export"} | {f"rl/{c}" for c in CELLS}
+    assert parent.data.params["sft.steps"] == "80" and {run.info.status for run in runs} == {"FINISHED"}
+    assert len(client.get_metric_history(children["sft"].info.run_id, "loss")) == 80
+
+
+def test_eval_scores_an_export(smoke):
+    cell = json.loads(cli("eval", smoke[0] / "export", "--env", "tiny/general", "--effort", "low", "--n", 4, "--json").stdout)
+    assert cell == smoke[1]["eval"]["student"]["general/low"]
+
+
+def test_the_readmes_environment_trains_the_same_way_twice(tmp_path):
+    readme = (Path(__file__).parents[2] / "README.md").read_text()
+    (tmp_path / "reverse.py").write_text(re.search(r"```python\n(.*?)```", readme, re.DOTALL)[1])
+    (tmp_path / "reverse.yaml").write_text(re.search(r"```yaml\n(.*?)```", readme, re.DOTALL)[1])
+    short = ["sft.steps=30", "sft.batch_tokens=500", "synth.tasks=20", "budgets.problems=2", "rl.steps=1", "distill.steps=2"]
+    for out in "ab":
+        settings = *short, "deterministic=true", "tracking.enabled=false"
+        cli("run", "reverse.yaml", "--out", out, "--until", "distill", *settings, cwd=tmp_path)
+    torch.testing.assert_close(*(stored_tensors(tmp_path / out / "distill/model") for out in "ab"), rtol=0, atol=0)
+    assert not (tmp_path / "a/eval").exists()
+
+
+@pytest.mark.parametrize("lora", [[], ["model.lora=null"]], ids=["lora", "full"])
+def test_math_runs_every_job_on_a_hugging_face_model(smollm, tmp_path, lora):
+    from k3rl_pipelines.jobs import Worker
+
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=49152, **sizes)).save_pretrained(tmp_path / "model")
+    transformers.AutoTokenizer.from_pretrained(smollm).save_pretrained(tmp_path / "model")
+    (tmp_path / "train.csv").write_text("question,answer\n1+1?,One and one make two.#### 2\n2+2?,4\n")
+    (tmp_path / "eval.csv").write_text("question,answer\n3+3?,6\n")
+    settings = [f"model.path={tmp_path / 'model'}", f"data.train={tmp_path / 'train.csv'}", f"data.eval={tmp_path / 'eval.csv'}"]
+    short = "synth.tasks=4 sft.steps=2 sft.batch_tokens=20 rollout.max_tokens=4 rl.steps=1 distill.steps=1 rl.skip_zero_advantage=false"
+    recipe, run = load_recipe("math", [*settings, *short.split(), *lora]), RunDirectory(tmp_path / "run")
+    worker, results = Worker(recipe, run), {}
+    for job in all_jobs(recipe):
+        run.clear(job.name)
+        results[job.name] = worker.do(job)
+    assert results["synth"]["kept"] == {"general": 2}
+    assert (run.model("rl/general/low") / "adapter_config.json").exists() == (not lora)
+    ids = torch.arange(9)[None]
+    exported, start = (transformers.AutoModelForCausalLM.from_pretrained(p)(ids).logits for p in (run.path / "export", tmp_path / "model"))
+    torch.testing.assert_close(exported, k3rl.load_model(run.model("distill"))(ids).logits)
+    assert not torch.equal(exported, start) and k3rl.load_chat(run.path / "export").stop_tokens == {2}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["run", "tiny", "rl.stepz=1"], "Did you mean 'rl.steps'"),
+        (["run", "math", "data.train=absent.jsonl", "data.eval=absent.jsonl"], "absent.jsonl: No such file"),
+        (["run", "tiny", "model.path=./absent"], "is not a folder"),
+        (["run", "tiny", "--only", "distill"], "distill needs rl/"),
+    ],
+)
+def test_bad_input_exits_2_before_anything_starts(tmp_path, arguments, message):
+    done = cli(*arguments, code=2, cwd=tmp_path)
+    assert message in done.stderr and "Traceback" not in done.stderr and not list(tmp_path.iterdir())
+
+
+def test_without_bubblewrap_a_run_says_how_to_install_it(tmp_path):
+    done = cli("run", "smoke", code=2, cwd=tmp_path, env=ENVIRONMENT | {"PATH": str(tmp_path)})
+    assert "apt-get install bubblewrap" in done.stderr and not list(tmp_path.iterdir())
+
+
+def test_plan_runs_nothing(tmp_path):
+    plan = json.loads(cli("run", "tiny", "--plan", "--json", cwd=tmp_path).stdout)
+    assert plan["stages"]["rl"]["jobs"] == 9 and plan["memory_bytes"]["weights"] == 4 * plan["parameters"]
+    assert not list(tmp_path.iterdir())
+
+
+def test_verify_prints_a_reward_for_each_row(tmp_path):
+    (tmp_path / "rows.jsonl").write_text('{"response": "It is 4.", "answer": 4}\n{"response": "", "answer": "0"}\n')
+    assert cli("verify", "math", tmp_path / "rows.jsonl").stdout == '{"reward": 1.0}\n{"reward": 0.0}\n'
