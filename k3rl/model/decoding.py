@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import k3rl_kernels as kernels
-from k3rl.model.layout import Expand, Key, Memory
+from k3rl.model.layout import Expand, Key, Memory, sum_taps
 
 
 def _with_room(store: Tensor, dim: int, size: int) -> Tensor:
@@ -75,7 +75,7 @@ class Decoding:
         recent = self._states[layer, "conv"][: len(x)]
         window = torch.cat([recent, x[:, None]], 1)
         recent.copy_(window[:, 1:])
-        return (window * taps).sum(1).to(x.dtype)
+        return sum_taps(window.unbind(1), taps)
 
     def delta_rule(self, layer: int, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor) -> Tensor:
         return kernels.recurrent_kda(q, k, v, g, beta, self._states[layer, "kda"][: len(q)])

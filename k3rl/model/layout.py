@@ -51,17 +51,22 @@ class Layout(Protocol):
         """Remember `entries` [tokens, heads, width]; return all of each sequence's, old and new."""
 
 
+def sum_taps(inputs: Sequence[Tensor], taps: Tensor) -> Tensor:
+    """sum_i inputs[i] * taps[i], in one order for every layout."""
+    first, *rest = taps.unbind()
+    out = inputs[0] * first
+    for x, tap in zip(inputs[1:], rest):
+        out.addcmul_(x, tap)
+    return out.to(inputs[0].dtype)
+
+
 class _Convolution(torch.autograd.Function):
     """out[t] = sum_i taps[i] * x[t + i]. Written out because slicing is slow to differentiate."""
 
     @staticmethod
     def forward(ctx: torch.autograd.function.FunctionCtx, x: Tensor, taps: Tensor) -> Tensor:
         ctx.save_for_backward(x, taps)
-        length = len(x) - len(taps) + 1
-        out = x[:length] * taps[0]
-        for i in range(1, len(taps)):
-            out.addcmul_(x[i : i + length], taps[i])
-        return out.to(x.dtype)
+        return sum_taps([x[i : i + len(x) - len(taps) + 1] for i in range(len(taps))], taps)
 
     @staticmethod
     def backward(ctx: torch.autograd.function.FunctionCtx, d_out: Tensor) -> tuple[Tensor, Tensor]:

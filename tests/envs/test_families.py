@@ -38,7 +38,7 @@ def test_no_seed_trains_on_a_held_out_task(name):
     environment = GENERATED[name]()
 
     def visible(task):
-        return task.prompt, *sorted((n, task.data["files"][n]) for n in task.data.get("wanted", ()))
+        return task.prompt, *task.data.get("files", {}).values()
 
     held_out = [visible(task) for task in islice(environment.tasks("eval", 0), 1500)]
     trained = {visible(task) for seed in (0, 1) for task in environment.training_tasks(6000, seed)}

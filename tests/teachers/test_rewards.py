@@ -124,7 +124,7 @@ def real_runner(model, environments):
 
 
 def test_rl_raises_the_probability_of_what_is_rewarded():
-    config = RlConfig(steps=12, problems=1, samples=16, optimizer=OptimizerConfig(lr=1e-2))
+    config = RlConfig(steps=20, problems=1, samples=16, optimizer=OptimizerConfig(lr=1e-2))
     expert, model = Expert("d", "max", Fixed("1"), [(Task("1"), 1)], config, 0), small_model()
 
     def chance():

@@ -10,15 +10,14 @@ from k3rl_envs.tiny.styles import choose_style
 
 
 class Files(Environment):
-    """`sum c a f` asks for the last digit of those files' sum in the file `out`. Other files are decoys."""
+    """`sum c a f` asks for the last digit of those files' sum in the file `out`."""
 
     agentic = needs_sandbox = True
     max_turns = 8
 
     def generate(self, rng: random.Random) -> Task:
-        names = rng.sample(string.ascii_lowercase[:12], 5)
-        wanted = names[: rng.randint(3, 4)]
-        return Task("sum " + " ".join(wanted), {"files": {n: rng.randrange(10) for n in names}, "wanted": wanted})
+        names = rng.sample(string.ascii_lowercase[:12], rng.randint(3, 4))
+        return Task("sum " + " ".join(names), {"files": {name: rng.randrange(10) for name in names}})
 
     async def reset(self, state: State) -> list[Message]:
         box = await state.sandbox()
@@ -42,7 +41,7 @@ class Files(Environment):
         return "ok"
 
     def demonstrate(self, task: Task, effort: Effort, rng: random.Random) -> list[Message]:
-        style, names = choose_style(effort, rng), task.data["wanted"]
+        style, names = choose_style(effort, rng), list(task.data["files"])
         digits = [task.data["files"][name] for name in names]
         totals = list(accumulate(digits, lambda a, b: (a + b) % 10))
         sums = [f"{before}+{digit}={after}" for before, digit, after in zip(totals, digits[1:], totals[1:])]
@@ -58,7 +57,7 @@ class Files(Environment):
         return [*(Message("assistant", "", thought, calls) for thought, calls in turns), Message("assistant", "done")]
 
     async def score(self, state: State, reply: Message) -> float:
-        total = sum(state.task.data["files"][name] for name in state.task.data["wanted"]) % 10
+        total = sum(state.task.data["files"].values()) % 10
         try:
             written = await (await state.sandbox()).read("out")
         except FileNotFoundError:

@@ -1,9 +1,12 @@
 """The small parts that K3's layers share."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 import k3rl_kernels as kernels
+
+_FULL_ROWS = 16
 
 
 class Linear(nn.Linear):
@@ -14,6 +17,13 @@ class Linear(nn.Linear):
 
     def reset_parameters(self) -> None:
         pass
+
+    def forward(self, x: Tensor) -> Tensor:
+        # For a handful of rows, CPU libraries add in another order. Padding gives a token the same rounding
+        # in decoding as in one pass, which matters because later layers can magnify it hundreds of times.
+        if (rows := x.shape[0]) < _FULL_ROWS and x.is_cpu:
+            return F.linear(F.pad(x, (0, 0, 0, _FULL_ROWS - rows)), self.weight)[:rows]
+        return F.linear(x, self.weight)
 
 
 class RMSNorm(nn.Module):

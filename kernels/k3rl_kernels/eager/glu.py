@@ -16,10 +16,10 @@ class _SituGlu(torch.autograd.Function):
     def forward(ctx: Any, gate: Tensor, up: Tensor, limits: tuple[float, float]) -> Tensor:
         a, b = ctx.limits = limits
         wide = gate.float()
-        soft_gate, soft_up = (wide * constant(1 / a)).tanh_(), (up.float() * constant(1 / b)).tanh_()
+        soft_gate, soft_up = (wide / constant(a)).tanh_(), (up.float() / constant(b)).tanh_()
         sigmoid = wide.sigmoid()
         ctx.save_for_backward(soft_gate, sigmoid, soft_up)
-        return (soft_gate * sigmoid).mul_(soft_up).mul_(constant(a * b)).to(gate.dtype)
+        return (soft_gate * sigmoid).mul_(soft_up * constant(a * b)).to(gate.dtype)
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:

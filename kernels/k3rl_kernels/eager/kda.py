@@ -67,9 +67,11 @@ class _Chunkwise(torch.autograd.Function):
         heads, dtype = q.shape[1], v.dtype
         g, beta = tiling.tile(g), tiling.tile(beta[..., None])
         eye = torch.eye(CHUNK, device=q.device)
-        lower = torch.ones_like(eye).tril()
         h = g.sum(1).mul_(0.5).exp_()[..., None]
-        decay = torch.matmul(lower - 0.5, g).exp_()
+        # A running product, since rounding a running sum as large as 40 would cost two digits.
+        g.exp_()[:, 0] /= h[..., 0]
+        decay = g.cumprod(1)
+        last = decay[:, -1, :, None]  # h again, but with the rounding of B
         q, k = tiling.tile(q).mul_(decay), tiling.tile(k)
         b = k / decay
         k.mul_(decay)
@@ -85,7 +87,7 @@ class _Chunkwise(torch.autograd.Function):
             live = state[: at.stop - at.start]
             start = torch.mul(live, h[at], out=starts[at])
             torch.bmm(mix[at], error[at].baddbmm_(k[at], start, alpha=-1), out=update[at])
-            torch.baddbmm(start, b[at].mT, update[at], out=live).mul_(h[at])
+            torch.baddbmm(start, b[at].mT, update[at], out=live).mul_(last[at])
         out = (q @ starts).baddbmm_(qb, update)
 
         ctx.tiling = tiling

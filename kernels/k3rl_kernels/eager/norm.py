@@ -10,8 +10,8 @@ from k3rl_kernels.eager.overhead import call, constant
 
 def reciprocal_rms(x: Tensor, eps: float) -> Tensor:
     """[..., d] -> FP32 [..., 1]."""
-    norm = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float32)
-    return torch.addcmul(constant(eps).to(x.device), norm, norm, value=1 / x.shape[-1]).rsqrt_()
+    x = x.float()
+    return (x * x).sum(-1, keepdim=True).div_(constant(x.shape[-1])).add_(constant(eps)).rsqrt_()
 
 
 class _RmsNorm(torch.autograd.Function):

@@ -31,18 +31,18 @@ placement: {workers: 2}
 engine: {max_sequences: 128}
 rollout: {max_tokens: 256}
 
-synth: {tasks: 2400}
+synth: {tasks: 2000}
 
 sft:
-  steps: 1300
+  steps: 1100
   batch_tokens: 2200
   micro_batch_tokens: 4096
   optimizer: {lr: 4.0e-3, final_lr: 0}
 
-budgets: {problems: 100, samples: 8}
+budgets: {problems: 80, samples: 8}
 
 rl:
-  steps: 24
+  steps: 20
   problems: 4
   samples: 8
   multipliers: {max: 1.5, high: 0.85, low: 0.63}
@@ -50,9 +50,9 @@ rl:
   optimizer: {lr: 5.0e-4}
 
 distill:
-  steps: 80
-  problems: 36
+  steps: 45
+  problems: 54
   micro_batch_tokens: 4096
-  optimizer: {lr: 1.0e-3, final_lr: 0}
+  optimizer: {lr: 5.0e-4, final_lr: 0}
 
 eval: {tasks: 200}
