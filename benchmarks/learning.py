@@ -6,7 +6,6 @@ python benchmarks/learning.py runs/learning [--seeds 0 1 2] [--set key=value ...
 import argparse
 import contextlib
 import json
-import subprocess
 import sys
 import time
 from pathlib import Path
@@ -41,7 +40,9 @@ def mean(cells: dict[str, Any], effort: str, field: str = "success") -> float:
 
 def kept_gain(cells: dict[str, Any], student: dict[str, Any]) -> float:
     """The share of the max experts' mean gain over SFT that `student` keeps."""
-    return (mean(student, "max") - mean(cells["sft"], "max")) / (mean(cells["experts"], "max") - mean(cells["sft"], "max"))
+    return (mean(student, "max") - mean(cells["sft"], "max")) / (
+        mean(cells["experts"], "max") - mean(cells["sft"], "max")
+    )
 
 
 def checks(cells: dict[str, Any], cost: dict[str, float]) -> list[tuple[str, bool]]:
@@ -54,7 +55,10 @@ def checks(cells: dict[str, Any], cost: dict[str, float]) -> list[tuple[str, boo
     return [
         *rows,
         (f"gain kept by the student: {kept_gain(cells, student):.0%}", kept_gain(cells, student) >= 0.8),
-        (f"student tokens: {top:.0f} / {high:.0f} / {low:.0f}, low/max {low / top:.2f}", low <= 0.7 * top and low < high < top),
+        (
+            f"student tokens: {top:.0f} / {high:.0f} / {low:.0f}, low/max {low / top:.2f}",
+            low <= 0.7 * top and low < high < top,
+        ),
         (f"student success: {best:.1f} / {good:.1f} / {least:.1f}", best > least >= 50 and best >= good - 2),
         (f"{cost['minutes']:.1f} minutes, {cost['gib']:.1f} GiB", cost["minutes"] <= 20 and cost["gib"] <= 6),
     ]

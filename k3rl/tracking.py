@@ -80,7 +80,9 @@ class Tracker:
                     break
                 except Exception as error:
                     if not warned:
-                        _log.warning("MLflow failed (%s). The run directory still has every metric.", type(error).__name__)
+                        _log.warning(
+                            "MLflow failed (%s). The run directory still has every metric.", type(error).__name__
+                        )
                     warned = True
                     if last_try:
                         return

@@ -82,7 +82,9 @@ def reference_logits(folder, ids, leaves=None):
             chosen = (s + w[name + "gate.e_score_correction_bias"]).topk(c["num_experts_per_token"]).indices
             total = sum(s[e] * mlp(token, f"{name}experts.{e}.", ("w1", "w3", "w2")) for e in chosen.tolist())
             routed.append(total * c["routed_scaling_factor"] / (s[chosen].sum() if c["moe_renormalize"] else 1))
-        routed = norm(torch.stack(routed), name + "routed_expert_norm") if c["latent_moe_use_norm"] else torch.stack(routed)
+        routed = (
+            norm(torch.stack(routed), name + "routed_expert_norm") if c["latent_moe_use_norm"] else torch.stack(routed)
+        )
         shared = mlp(x, name + "shared_experts.") if c["num_shared_experts"] else 0
         return project(routed, name + "routed_expert_up_proj") + shared
 

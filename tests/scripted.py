@@ -27,7 +27,9 @@ class ScriptedEngine:
         requests, self.waiting = self.waiting, []
         replies = [(request, self.script(request)[: request.max_tokens]) for request in requests]
         return [
-            Completion(r.key, t, [-1.0] * len(t), [0] * len(t), Finish.STOP if t[-1] in r.stop_tokens else Finish.LENGTH)
+            Completion(
+                r.key, t, [-1.0] * len(t), [0] * len(t), Finish.STOP if t[-1] in r.stop_tokens else Finish.LENGTH
+            )
             for r, t in replies
         ]
 

@@ -13,8 +13,7 @@ _MARK = "k3rl0reply0mark"
 _SHIELD = "\U0010fffd"  # a private-use character, put inside a special token's spelling to hide it
 _CALL = re.compile(r"\s*<tool_call>(.*?)</tool_call>", re.DOTALL)
 _TOOLS_NOTE = (
-    "You can call these tools:\n{}\n"
-    'To call one, write <tool_call>{{"name": ..., "arguments": {{...}}}}</tool_call>'
+    'You can call these tools:\n{}\nTo call one, write <tool_call>{{"name": ..., "arguments": {{...}}}}</tool_call>'
 )
 
 

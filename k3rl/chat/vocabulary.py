@@ -71,8 +71,7 @@ class TiktokenVocabulary:
         named = read_json(folder / "tokenizer_config.json").get("added_tokens_decoder", {})
         self._size = len(ranks) + _KIMI_RESERVED
         self.special = {
-            named.get(str(i), {}).get("content", f"<|reserved_token_{i}|>"): i
-            for i in range(len(ranks), self._size)
+            named.get(str(i), {}).get("content", f"<|reserved_token_{i}|>"): i for i in range(len(ranks), self._size)
         }
         self._encoding = tiktoken.Encoding(
             "kimi", pat_str=_KIMI_PIECES, mergeable_ranks=ranks, special_tokens=self.special

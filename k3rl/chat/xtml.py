@@ -124,7 +124,8 @@ class Xtml:
         """Parse what follows the cue. Raises ValueError or LookupError if the tags do not nest."""
         items: list[int | str] = []
         for special, run in groupby(tokens, self._special.__contains__):
-            items += run if special else [self.decode(list(run))]
+            ids = list(run)
+            items += ids if special else [self.decode(ids)]
         root = _Element("message", children=[_Element("think")])
         unclosed, at = [root, root.children[0]], 0
         while unclosed:

@@ -77,7 +77,9 @@ def _table_rows(path: Path, text: str, columns: Collection[str]) -> Iterator[Row
                     if header is None and line > _HEADER_WITHIN:
                         break
                 elif any(cell.strip() for cell in cells[len(header) :]):
-                    raise InputError(f"{path}, line {line}: more cells than the header. Quote text that holds {separator!r}.")
+                    raise InputError(
+                        f"{path}, line {line}: more cells than the header. Quote text that holds {separator!r}."
+                    )
                 elif any(cell.strip() for cell in cells) and [c.strip().lower() for c in cells] != header:
                     yield Row(line, dict(zip(header, cells)))
                 line = reader.line_num + 1

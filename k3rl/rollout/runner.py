@@ -104,7 +104,9 @@ class Runner:
                     await episode.verify(live.environment, live.state)
         except SandboxError as error:
             if episode.retries >= self.config.sandbox_retries:
-                raise RunError(f"The sandbox keeps failing on {episode.domain} task {episode.task.id}: {error}") from error
+                raise RunError(
+                    f"The sandbox keeps failing on {episode.domain} task {episode.task.id}: {error}"
+                ) from error
             episode.retries += 1
             await live.state.close()
             live.state = State(episode.task, self.sandboxes)

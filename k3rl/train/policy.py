@@ -57,11 +57,15 @@ def train_policy(
         runner.engine.weights_changed(step + 1)
 
         outcomes = team.gather([_outcome(episode, verify) | judged for episode in episodes])
-        yield {name: fmean(outcome[name] for outcome in outcomes) for name in outcomes[0]} | updated | {
-            "episodes": len(outcomes),
-            "rollout_seconds": played - started,
-            "update_seconds": time.perf_counter() - played,
-        }
+        yield (
+            {name: fmean(outcome[name] for outcome in outcomes) for name in outcomes[0]}
+            | updated
+            | {
+                "episodes": len(outcomes),
+                "rollout_seconds": played - started,
+                "update_seconds": time.perf_counter() - played,
+            }
+        )
 
 
 def _outcome(episode: Episode, verified: bool) -> Metrics:

@@ -1,6 +1,6 @@
 """Times each kernel at K3's shapes beside its peers and the roofline. It needs only torch and triton:
 
-    PYTHONPATH=kernels python -m k3rl_kernels.bench
+PYTHONPATH=kernels python -m k3rl_kernels.bench
 """
 
 import importlib
@@ -85,14 +85,19 @@ class Cases:
             moved, packed = x.numel() * (self.size + (fmt.bits + 0.25) / 8), kernels.quantize(x, fmt)
             peers: dict[str, Run] = {"compiled PyTorch": partial(self.compile(eager.quantize), x, fmt)}
             if ao := _optional("torchao.prototype.mx_formats.mx_tensor"):
-                peers["compiled torchao"] = partial(self.compile(ao.to_mx), x, element, 32, ao.ScaleCalculationMode.EVEN)
+                peers["compiled torchao"] = partial(
+                    self.compile(ao.to_mx), x, element, 32, ao.ScaleCalculationMode.EVEN
+                )
             yield Case(f"quantize MXFP{fmt.bits}", partial(kernels.quantize, x, fmt), 0, moved, peers)
             peers = {"compiled PyTorch": partial(self.compile(eager.dequantize), packed, x.dtype)}
             yield Case(f"dequantize MXFP{fmt.bits}", partial(kernels.dequantize, packed, x.dtype), 0, moved, peers)
 
     def _experts(self) -> Iterator[Case]:
         s = self.shapes
-        x, master = self._random(s.tokens * s.chosen, s.latent), self._random(s.experts, 2 * s.expert_width, s.latent, scale=0.02)
+        x, master = (
+            self._random(s.tokens * s.chosen, s.latent),
+            self._random(s.experts, 2 * s.expert_width, s.latent, scale=0.02),
+        )
         counts = torch.zeros(s.experts, dtype=torch.long, device=self.device)
         counts.scatter_add_(0, torch.randint(s.experts, (len(x),), device=self.device), counts.new_ones(len(x)))
         packed, ends = kernels.quantize(master, MXFP4), counts.cumsum(0).int()
@@ -110,7 +115,10 @@ class Cases:
         def ours(x: Tensor, master: Tensor) -> Tensor:
             return kernels.grouped_matmul(x, counts, packed, master=master, mxfp8=True, situ=(4.0, 25.0))
 
-        flops, moved = 2 * len(x) * master[0].numel(), self.size * (x.numel() + len(x) * s.expert_width) + master.numel() / 2
+        flops, moved = (
+            2 * len(x) * master[0].numel(),
+            self.size * (x.numel() + len(x) * s.expert_width) + master.numel() / 2,
+        )
         forward = torch.no_grad()
         peers: dict[str, Run] = {"PyTorch grouped_mm": partial(forward(peer), x, rounded)}
         yield Case("experts", partial(forward(ours), x.detach(), master.detach()), flops, moved, peers)
@@ -139,8 +147,12 @@ class Cases:
         peers = {"compiled PyTorch": partial(self.compile(eager.recurrent_kda), *step, state)}
         if fla:
             batch = (x[:, None] for x in step)
-            peers["fla"] = partial(fla.fused_recurrent_kda, *batch, scale=1.0, initial_state=state, output_final_state=True)
-        yield Case("recurrent KDA", partial(kernels.recurrent_kda, *step, state), 6 * state.numel(), 2 * state.nbytes, peers)
+            peers["fla"] = partial(
+                fla.fused_recurrent_kda, *batch, scale=1.0, initial_state=state, output_final_state=True
+            )
+        yield Case(
+            "recurrent KDA", partial(kernels.recurrent_kda, *step, state), 6 * state.numel(), 2 * state.nbytes, peers
+        )
 
     def _attn_res(self) -> Iterator[Case]:
         s = self.shapes
@@ -169,7 +181,9 @@ class Cases:
 
         ours = _with_backward(partial(kernels.token_logprobs, targets=targets), hidden, head)
         peers = {"compiled PyTorch": _with_backward(self.compile(plain), hidden, head)}
-        yield Case("log-probabilities + backward", ours, 6 * s.tokens * head.numel(), 3 * (head.nbytes + hidden.nbytes), peers)
+        yield Case(
+            "log-probabilities + backward", ours, 6 * s.tokens * head.numel(), 3 * (head.nbytes + hidden.nbytes), peers
+        )
 
 
 def measure(cases: Cases, milliseconds: Callable[[Run], float]) -> dict[str, Any]:
@@ -187,18 +201,32 @@ def measure(cases: Cases, milliseconds: Callable[[Run], float]) -> dict[str, Any
             except Exception as error:  # one peer that cannot run on this GPU should not hide the rest
                 failed[name] = f"{type(error).__name__}: {str(error)[:200]}"
         roofline = max(case.flops / flops_per_ms, case.moved / bytes_per_ms)
-        row: dict[str, Any] = {"ours": ours, "peers": peers, "failed_peers": failed, "share_of_roofline": roofline / ours}
+        row: dict[str, Any] = {
+            "ours": ours,
+            "peers": peers,
+            "failed_peers": failed,
+            "share_of_roofline": roofline / ours,
+        }
         rows[case.name] = row | ({"peer": min(peers.values()), "ratio": min(peers.values()) / ours} if peers else {})
         print(f"{case.name}: {rows[case.name]}", file=sys.stderr)
     compared = [row for row in rows.values() if "peer" in row]
     ours, peer = (math.prod(row[who] for row in compared) ** (1 / len(compared)) for who in ("ours", "peer"))
-    return {"ours": ours, "peer": peer, "peer_name": "each kernel's fastest peer", "unit": "ms", "ratio": peer / ours, "kernels": rows}
+    return {
+        "ours": ours,
+        "peer": peer,
+        "peer_name": "each kernel's fastest peer",
+        "unit": "ms",
+        "ratio": peer / ours,
+        "kernels": rows,
+    }
 
 
 def run() -> dict[str, Any]:
     from triton.testing import do_bench
 
-    return measure(Cases(Shapes(), "cuda"), partial(do_bench, return_mode="median")) | {"device": torch.cuda.get_device_name()}
+    return measure(Cases(Shapes(), "cuda"), partial(do_bench, return_mode="median")) | {
+        "device": torch.cuda.get_device_name()
+    }
 
 
 if __name__ == "__main__":

@@ -29,7 +29,9 @@ Benchmark = StrEnum("Benchmark", ["rl", "sft", "kda", "qat", "kernels"])
 @app.command()
 def run(
     recipe: Annotated[str, typer.Argument(help="smoke, tiny, math, or a YAML file.")],
-    overrides: Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Such as rl.steps=10.")] = None,
+    overrides: Annotated[
+        list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Such as rl.steps=10.")
+    ] = None,
     out: Annotated[Path | None, typer.Option(help="The run directory; runs/RECIPE by default.")] = None,
     until: Annotated[str | None, typer.Option(metavar="STAGE", help="Stop after this stage.")] = None,
     only: Annotated[str | None, typer.Option(metavar="STAGE", help="Run just this stage.")] = None,
@@ -87,7 +89,8 @@ def evaluate(
     with redirect_stdout(sys.stderr):
         cell = commands.evaluate(model, env, level, n, seed, temperature, max_tokens, data)
     low, high = cell["interval"]
-    text = f"{cell['success']:.1%} of {cell['n']} tasks (95% interval {low:.1%} to {high:.1%}), {cell['mean_tokens']:.0f} tokens each"
+    interval = f"95% interval {low:.1%} to {high:.1%}"
+    text = f"{cell['success']:.1%} of {cell['n']} tasks ({interval}), {cell['mean_tokens']:.0f} tokens each"
     print(json.dumps(cell) if as_json else text)
 
 

@@ -88,7 +88,9 @@ class Cluster:
                 raise error.cause from None
             raise
         except (self._ray.exceptions.RayActorError, self._ray.exceptions.OutOfMemoryError):
-            raise RunError("A worker died, perhaps out of memory. The same command goes on from the last finished job.") from None
+            raise RunError(
+                "A worker died, perhaps out of memory. The same command goes on from the last finished job."
+            ) from None
 
 
 @contextmanager

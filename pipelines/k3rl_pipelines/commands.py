@@ -32,7 +32,9 @@ def evaluate(
         model.set_qat(model.is_packed)
     config = RolloutConfig(max_tokens=max_tokens, max_context=model.context_length)
     episodes = held_out_episodes(environment, env, effort, n, seed)
-    runner = Runner(BuiltinEngine(model, EngineConfig()), chat, {env: environment}, config, sandboxes, deterministic=True)
+    runner = Runner(
+        BuiltinEngine(model, EngineConfig()), chat, {env: environment}, config, sandboxes, deterministic=True
+    )
     runner.run(episodes, temperature)
     return summarize(episodes)
 

@@ -95,7 +95,9 @@ class Worker:
         if (unplayed := [episode for episode in episodes if not episode.ending]) and recipe.model.path:
             bench.runner(bench.open(recipe.model.path), load_chat(recipe.model.path)).run(unplayed, on_finish=count)
         # Sorted by seed, so that the data is the same for any number of workers.
-        passed = sorted(team.gather([(e.seed, e.domain, e.conversation) for e in episodes if e.success]), key=lambda p: p[0])
+        passed = sorted(
+            team.gather([(e.seed, e.domain, e.conversation) for e in episodes if e.success]), key=lambda p: p[0]
+        )
         kept = Counter(domain for _, domain, _ in passed)
         if team.leads:
             self._check_yield(kept, planned)
@@ -119,7 +121,10 @@ class Worker:
         recipe, start = self.recipe, self.recipe.model.path or self.run.model("synth")
         # An adapter on random weights would learn little, so a new model's SFT is always in full.
         model, chat = self.bench.open_to_train(start, adapter=recipe.model.path is not None), load_chat(start)
-        rendered = [render(chat, Conversation.from_json(row)) for row in _read_lines(self.run.path / "synth/conversations.jsonl")]
+        rendered = [
+            render(chat, Conversation.from_json(row))
+            for row in _read_lines(self.run.path / "synth/conversations.jsonl")
+        ]
         context = min(recipe.rollout.max_context, model.context_length)
         data = [segment for segment in rendered if len(segment.tokens) <= context]
         if (too_long := len(rendered) - len(data)) and self._team.leads:
@@ -137,7 +142,9 @@ class Worker:
     def _budgets(self, domain: str) -> Result:
         config, sft = self.recipe.budgets, self.run.model("sft")
         runner = self.bench.runner(self.bench.open(sft), load_chat(sft))
-        pool = measure_budgets(runner, domain, config, self.recipe.seed, self._counter(config.problems * config.samples))
+        pool = measure_budgets(
+            runner, domain, config, self.recipe.seed, self._counter(config.problems * config.samples)
+        )
         rows = ({"prompt": task.prompt, "data": task.data, "base": base} for task, base in pool)
         _write_lines(self.run.path / self._job / "problems.jsonl", rows)
         return {}
@@ -160,7 +167,9 @@ class Worker:
         folders = {f"{d}/{e}": self.run.model(f"rl/{d}/{e}") for d in recipe.domains for e in EFFORTS}
         teachers = TeacherPool(folders, lambda path: bench.open(path, torch.device("cpu")), bench.device)
         model = bench.open_to_train(sft, adapter=True)
-        steps = train_student(model, bench.runner(model, load_chat(sft)), teachers, recipe.distill, recipe.seed, self._team)
+        steps = train_student(
+            model, bench.runner(model, load_chat(sft)), teachers, recipe.distill, recipe.seed, self._team
+        )
         result = self._train(steps, recipe.distill.steps)
         if self._team.leads:
             bench.save(model, self.run.model("distill"), base=sft)
@@ -168,14 +177,18 @@ class Worker:
 
     def _eval(self, who: str, domain: str) -> Result:
         config, environment = self.recipe.eval, self.bench.environments[domain]
-        cells = {e: evaluation.held_out_episodes(environment, domain, e, config.tasks, self.recipe.seed) for e in EFFORTS}
+        cells = {
+            e: evaluation.held_out_episodes(environment, domain, e, config.tasks, self.recipe.seed) for e in EFFORTS
+        }
         everything = [episode for episodes in cells.values() for episode in episodes]
         batches: dict[str, Sequence[Episode]] = {f"rl/{domain}/{e}": episodes for e, episodes in cells.items()}
         if who != "experts":
             batches = {"sft" if who == "sft" else "distill": everything}
         chat, count = load_chat(self.run.model("sft")), self._counter(len(everything))
         for job, episodes in batches.items():
-            self.bench.runner(self.bench.open(self.run.model(job)), chat).run(episodes, config.temperature, on_finish=count)
+            self.bench.runner(self.bench.open(self.run.model(job)), chat).run(
+                episodes, config.temperature, on_finish=count
+            )
         rows = (
             {"task": e.task.id, "effort": e.effort, "ending": e.ending, "score": e.score}
             | {"text": chat.decode(e.trajectory.current.tokens)}

@@ -70,7 +70,9 @@ class Monitor:
             result, prefix = self._run.result(job.name), job.name.removeprefix(_child_run(job)).lstrip("/")
             followed.points.append((f"{prefix}/seconds".lstrip("/"), result["seconds"], 0))
             for cell, figures in result.get("cells", {}).items():
-                followed.points += [(f"{job.arguments[0]}/{cell}/{k}", figures[k], 0) for k in ("success", "mean_tokens")]
+                followed.points += [
+                    (f"{job.arguments[0]}/{cell}/{k}", figures[k], 0) for k in ("success", "mean_tokens")
+                ]
             self._console.print(f"{job.name:<22} done in {result['seconds']:.0f} s", markup=False, highlight=False)
         self._mirror(job, followed)
         self._tracker.set_status(_child_run(job), status)

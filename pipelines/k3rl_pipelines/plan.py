@@ -49,7 +49,11 @@ def _memory(recipe: Recipe, model: torch.nn.Module) -> dict[str, int]:
         return {"weights": total * size, "gradients_and_optimizer": 3 * total * size, "teachers": teachers * frozen}
     linears = [part for part in model.modules() if isinstance(part, torch.nn.Linear)]
     adapter = 4 * recipe.model.lora.rank * sum(part.in_features + part.out_features for part in linears)
-    return {"weights": frozen + adapter, "gradients_and_optimizer": 3 * adapter, "teachers": frozen + teachers * adapter}
+    return {
+        "weights": frozen + adapter,
+        "gradients_and_optimizer": 3 * adapter,
+        "teachers": frozen + teachers * adapter,
+    }
 
 
 def make_plan(recipe: Recipe, run: RunDirectory, stages: list[str]) -> dict[str, Any]:
@@ -69,7 +73,11 @@ def make_plan(recipe: Recipe, run: RunDirectory, stages: list[str]) -> dict[str,
         "out": str(run.path),
         "model": description + (", LoRA" if recipe.model.lora else ", trained in full"),
         "parameters": sum(weight.numel() for weight in model.parameters()),
-        "placement": {"workers": placement.workers, "threads": threads_per_worker(placement), "device": placement.device},
+        "placement": {
+            "workers": placement.workers,
+            "threads": threads_per_worker(placement),
+            "device": placement.device,
+        },
         "stages": plan,
         "memory_bytes": _memory(recipe, model),
     }
@@ -86,5 +94,7 @@ def format_plan(plan: dict[str, Any]) -> str:
         steps = f" of {stage['steps']} steps" if stage["steps"] else ""
         lines.append(f"  {name:<8} {stage['jobs']} job(s){steps}, {stage['placement']}; {stage['finished']} finished")
     lines.append("Memory of each worker, before activations, the cache and Python itself:")
-    lines += [f"  {name.replace('_', ' '):<24} {size / 2**20:>12,.1f} MiB" for name, size in plan["memory_bytes"].items()]
+    lines += [
+        f"  {name.replace('_', ' '):<24} {size / 2**20:>12,.1f} MiB" for name, size in plan["memory_bytes"].items()
+    ]
     return "\n".join(lines)

@@ -25,7 +25,10 @@ def _series(run: RunDirectory, jobs: list[str], metric: str) -> list[float]:
 def _curves(recipe: Recipe, run: RunDirectory) -> Figure:
     figure = Figure((13, 3.2), layout="constrained")
     sft, success, tokens, distill = figure.subplots(1, 4)
-    for axes, job, metric, title in (sft, "sft", "loss", "SFT loss"), (distill, "distill", "reverse_kl", "MOPD reverse KL"):
+    for axes, job, metric, title in (
+        (sft, "sft", "loss", "SFT loss"),
+        (distill, "distill", "reverse_kl", "MOPD reverse KL"),
+    ):
         axes.plot(_series(run, [job], metric), color=_COLOURS["student"], linewidth=1)
         axes.set(title=title)
     if sft.lines[0].get_xydata().size:  # type: ignore[union-attr]

@@ -56,7 +56,13 @@ def test_the_solution_cannot_read_the_tests():
 
 
 plain = st.recursive(
-    st.none() | st.booleans() | st.integers() | st.floats() | st.text() | st.binary() | st.frozensets(st.integers(), max_size=1),
+    st.none()
+    | st.booleans()
+    | st.integers()
+    | st.floats()
+    | st.text()
+    | st.binary()
+    | st.frozensets(st.integers(), max_size=1),
     lambda inner: st.lists(inner) | st.tuples(inner, inner) | st.dictionaries(st.integers() | st.text(), inner),
     max_leaves=8,
 )
@@ -105,9 +111,13 @@ def test_math_rewards(response, answer, reward):
 def test_the_shared_math_cases(shared, monkeypatch):
     monkeypatch.setattr(symbolic, "TIMEOUT_SECONDS", 2)
     cases = rows(shared / "cases/verify-math.jsonl")
-    assert {c["why"]: verify_math(c["response"], str(c["answer"])) for c in cases} == {c["why"]: c["reward"] for c in cases}
+    assert {c["why"]: verify_math(c["response"], str(c["answer"])) for c in cases} == {
+        c["why"]: c["reward"] for c in cases
+    }
 
 
 def test_math_agrees_with_gsm8ks_labels(shared):
     labelled = rows(shared / "data/gsm8k-solutions.jsonl")
-    assert sum(verify_math(row["response"], row["answer"]) == row["correct"] for row in labelled) >= 0.995 * len(labelled)
+    assert sum(verify_math(row["response"], row["answer"]) == row["correct"] for row in labelled) >= 0.995 * len(
+        labelled
+    )

@@ -21,7 +21,10 @@ CSV = 'question,answer\n"Zoë said ""hi"", twice;\nhow often?",2\nPad 7.,007\nPr
         ("a.json", json.dumps(ROWS, indent=2).encode()),
         ("a.csv", CSV.encode()),
         ("a.csv", ("My problems,\n,\n" + CSV + ",\n").replace("\n", "\r\n").encode()),
-        ("a.csv", CSV.replace("question,", "Question; ").replace(",2", ";2").replace(",0", ";0").replace(",1", ";1").encode()),
+        (
+            "a.csv",
+            CSV.replace("question,", "Question; ").replace(",2", ";2").replace(",0", ";0").replace(",1", ";1").encode(),
+        ),
     ],
 )
 def test_every_spelling_gives_the_same_problems(tmp_path, name, content):
@@ -58,4 +61,6 @@ def test_a_bad_row_is_named_by_file_and_line(tmp_path, content, message):
 def test_intervals_are_wilsons(successes, n):
     from scipy.stats import binomtest
 
-    assert wilson_interval(successes, n) == pytest.approx(binomtest(successes, n).proportion_ci(method="wilson"), abs=1e-6)
+    assert wilson_interval(successes, n) == pytest.approx(
+        binomtest(successes, n).proportion_ci(method="wilson"), abs=1e-6
+    )

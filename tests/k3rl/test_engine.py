@@ -59,7 +59,9 @@ def test_a_request_does_not_depend_on_its_batch():
 
 def test_a_group_is_prefilled_once_and_finished_rows_cost_nothing():
     counts = count_tokens_read(model := small_model())
-    generate(BuiltinEngine(model, EngineConfig(max_sequences=5)), [Request(n, range(30), n + 1, seed=n) for n in range(8)])
+    generate(
+        BuiltinEngine(model, EngineConfig(max_sequences=5)), [Request(n, range(30), n + 1, seed=n) for n in range(8)]
+    )
     assert sum(counts) == 29 + sum(range(1, 9))
 
 

@@ -98,7 +98,7 @@ class Flaky(Counter):
 def test_a_sandbox_failure_restarts_the_episode_and_is_never_a_reward():
     episode = play(call_then_answer, Flaky(2))
     assert (episode.score, episode.retries, episode.trajectory) == (1, 2, play(call_then_answer).trajectory)
-    with pytest.raises(RunError, match="keeps failing.*out of disk"):
+    with pytest.raises(RunError, match=r"keeps failing.*out of disk"):
         play(call_then_answer, Flaky(3))
 
 

@@ -61,8 +61,14 @@ def test_the_report_keeps_the_contract(smoke):
     assert report == json.loads((out / "report.json").read_text())
     assert set(report["models"]["experts"]) == CELLS
     for cells in report["eval"].values():
-        assert set(cells) == CELLS and all(c["n"] == 4 and 0 <= c["success"] <= 1 and c["mean_tokens"] > 0 for c in cells.values())
-    assert {name: stage["steps"] for name, stage in report["stages"].items() if stage["steps"]} == {"sft": 80, "rl": 18, "distill": 2}
+        assert set(cells) == CELLS and all(
+            c["n"] == 4 and 0 <= c["success"] <= 1 and c["mean_tokens"] > 0 for c in cells.values()
+        )
+    assert {name: stage["steps"] for name, stage in report["stages"].items() if stage["steps"]} == {
+        "sft": 80,
+        "rl": 18,
+        "distill": 2,
+    }
     assert report["rollouts"] == {"finished": 9 * 2 * 8 + 2 * 9, "paused": 0, "resumed": 0}
     assert all((out / "plots" / name).read_bytes()[1:4] == b"PNG" for name in ("curves.png", "results.png"))
 
@@ -70,13 +76,17 @@ def test_the_report_keeps_the_contract(smoke):
 def test_the_export_is_the_student_in_the_release_format(smoke):
     out, report, *_ = smoke
     ids = torch.arange(40)[None]
-    sft, student, export = (k3rl.load_model(out / report["models"][name])(ids).logits for name in ("sft", "student", "export"))
+    sft, student, export = (
+        k3rl.load_model(out / report["models"][name])(ids).logits for name in ("sft", "student", "export")
+    )
     assert torch.equal(student, export) and not torch.equal(sft, export)
     assert any(name.endswith("w1.weight_packed") for name in stored_tensors(out / "export"))
 
 
 def test_every_rl_step_logs_the_gap_between_trainer_and_sampler(smoke):
-    rows = [row for job in (*(f"rl/{cell}" for cell in CELLS), "distill") for row in RunDirectory(smoke[0]).metrics(job)]
+    rows = [
+        row for job in (*(f"rl/{cell}" for cell in CELLS), "distill") for row in RunDirectory(smoke[0]).metrics(job)
+    ]
     assert len(rows) == 20 and all(row["logprob_gap_mean"] < 1e-2 for row in rows)
 
 
@@ -89,7 +99,9 @@ def test_finished_work_is_never_done_again(smoke):
 
 def test_ray_stays_on_loopback_without_the_server_that_reports_home(smoke):
     seen = smoke[3]
-    assert seen["listening"] and all(ipaddress.ip_address(ip.removeprefix("::ffff:")).is_loopback for ip in seen["listening"])
+    assert seen["listening"] and all(
+        ipaddress.ip_address(ip.removeprefix("::ffff:")).is_loopback for ip in seen["listening"]
+    )
     assert any("raylet" in command for command in seen["commands"])
     assert not any("dashboard.py" in command or "DashboardHead" in command for command in seen["commands"])
 
@@ -102,13 +114,17 @@ def test_mlflow_has_one_parent_and_a_child_for_each_stage_and_expert(smoke, tmp_
     runs = client.search_runs([client.get_experiment_by_name("k3rl").experiment_id])
     (parent,) = (run for run in runs if "mlflow.parentRunId" not in run.data.tags)
     children = {run.info.run_name: run for run in runs if run is not parent}
-    assert len(runs) == 16 and set(children) == {"synth", "sft", "budgets", "distill", "eval", "export"} | {f"rl/{c}" for c in CELLS}
+    assert len(runs) == 16 and set(children) == {"synth", "sft", "budgets", "distill", "eval", "export"} | {
+        f"rl/{c}" for c in CELLS
+    }
     assert parent.data.params["sft.steps"] == "80" and {run.info.status for run in runs} == {"FINISHED"}
     assert len(client.get_metric_history(children["sft"].info.run_id, "loss")) == 80
 
 
 def test_eval_scores_an_export(smoke):
-    cell = json.loads(cli("eval", smoke[0] / "export", "--env", "tiny/general", "--effort", "low", "--n", 4, "--json").stdout)
+    cell = json.loads(
+        cli("eval", smoke[0] / "export", "--env", "tiny/general", "--effort", "low", "--n", 4, "--json").stdout
+    )
     assert cell == smoke[1]["eval"]["student"]["general/low"]
 
 
@@ -116,7 +132,14 @@ def test_the_readmes_environment_trains_the_same_way_twice(tmp_path):
     readme = (Path(__file__).parents[2] / "README.md").read_text()
     (tmp_path / "reverse.py").write_text(re.search(r"```python\n(.*?)```", readme, re.DOTALL)[1])
     (tmp_path / "reverse.yaml").write_text(re.search(r"```yaml\n(.*?)```", readme, re.DOTALL)[1])
-    short = ["sft.steps=30", "sft.batch_tokens=500", "synth.tasks=20", "budgets.problems=2", "rl.steps=1", "distill.steps=2"]
+    short = [
+        "sft.steps=30",
+        "sft.batch_tokens=500",
+        "synth.tasks=20",
+        "budgets.problems=2",
+        "rl.steps=1",
+        "distill.steps=2",
+    ]
     for out in "ab":
         settings = *short, "deterministic=true", "tracking.enabled=false"
         cli("run", "reverse.yaml", "--out", out, "--until", "distill", *settings, cwd=tmp_path)
@@ -129,12 +152,19 @@ def test_math_runs_every_job_on_a_hugging_face_model(smollm, tmp_path, lora):
     from k3rl_pipelines.jobs import Worker
 
     sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
-    transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=49152, **sizes)).save_pretrained(tmp_path / "model")
+    transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=49152, **sizes)).save_pretrained(
+        tmp_path / "model"
+    )
     transformers.AutoTokenizer.from_pretrained(smollm).save_pretrained(tmp_path / "model")
     (tmp_path / "train.csv").write_text("question,answer\n1+1?,One and one make two.#### 2\n2+2?,4\n")
     (tmp_path / "eval.csv").write_text("question,answer\n3+3?,6\n")
-    settings = [f"model.path={tmp_path / 'model'}", f"data.train={tmp_path / 'train.csv'}", f"data.eval={tmp_path / 'eval.csv'}"]
-    short = "synth.tasks=4 sft.steps=2 sft.batch_tokens=20 rollout.max_tokens=4 rl.steps=1 distill.steps=1 rl.skip_zero_advantage=false"
+    settings = [
+        f"model.path={tmp_path / 'model'}",
+        f"data.train={tmp_path / 'train.csv'}",
+        f"data.eval={tmp_path / 'eval.csv'}",
+    ]
+    short = "synth.tasks=4 sft.steps=2 sft.batch_tokens=20 rollout.max_tokens=4 rl.steps=1 distill.steps=1"
+    short += " rl.skip_zero_advantage=false"
     recipe, run = load_recipe("math", [*settings, *short.split(), *lora]), RunDirectory(tmp_path / "run")
     worker, results = Worker(recipe, run), {}
     for job in all_jobs(recipe):
@@ -143,7 +173,10 @@ def test_math_runs_every_job_on_a_hugging_face_model(smollm, tmp_path, lora):
     assert results["synth"]["kept"] == {"general": 2}
     assert (run.model("rl/general/low") / "adapter_config.json").exists() == (not lora)
     ids = torch.arange(9)[None]
-    exported, start = (transformers.AutoModelForCausalLM.from_pretrained(p)(ids).logits for p in (run.path / "export", tmp_path / "model"))
+    exported, start = (
+        transformers.AutoModelForCausalLM.from_pretrained(p)(ids).logits
+        for p in (run.path / "export", tmp_path / "model")
+    )
     torch.testing.assert_close(exported, k3rl.load_model(run.model("distill"))(ids).logits)
     assert not torch.equal(exported, start) and k3rl.load_chat(run.path / "export").stop_tokens == {2}
 

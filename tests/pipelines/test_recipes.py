@@ -13,8 +13,8 @@ from k3rl_pipelines.stages import all_jobs, chosen_stages
 
 @pytest.mark.parametrize("name", BUILT_IN)
 def test_every_recipe_takes_the_common_keys(name):
-    keys = "seed=3 deterministic=true model.path=org/name sandbox.backend=bubblewrap sft.steps=1 rl.steps=2 distill.steps=0"
-    recipe = load_recipe(name, [*keys.split(), "rl.optimizer.lr=1e-4"])
+    keys = "seed=3 deterministic=true model.path=org/name sandbox.backend=bubblewrap sft.steps=1 rl.steps=2"
+    recipe = load_recipe(name, [*keys.split(), "distill.steps=0", "rl.optimizer.lr=1e-4"])
     assert (recipe.seed, recipe.rl.steps, recipe.model.path, recipe.rl.optimizer.lr) == (3, 2, "org/name", 1e-4)
 
 
@@ -69,12 +69,20 @@ def test_a_wrong_file_is_refused_with_the_fix(tmp_path, text, message):
 def test_a_file_extends_another_and_its_paths_are_relative_to_it(tmp_path, encoding):
     (tmp_path / "mine.yaml").write_bytes("extends: math\r\ndata: {eval: é.csv}\r\nrl: {steps: 7}\r\n".encode(encoding))
     recipe = load_recipe(str(tmp_path / "mine.yaml"))
-    assert (recipe.data.eval, recipe.rl.steps, recipe.rl.problems) == (tmp_path / "é.csv", 7, load_recipe("math").rl.problems)
+    assert (recipe.data.eval, recipe.rl.steps, recipe.rl.problems) == (
+        tmp_path / "é.csv",
+        7,
+        load_recipe("math").rl.problems,
+    )
 
 
 def test_each_expert_starts_from_the_effort_above_it():
     needs = {job.name: job.needs for job in all_jobs(load_recipe("tiny"))}
-    assert [needs[f"rl/agent/{e}"] for e in ("max", "high", "low")] == [("budgets/agent",), ("rl/agent/max",), ("rl/agent/high",)]
+    assert [needs[f"rl/agent/{e}"] for e in ("max", "high", "low")] == [
+        ("budgets/agent",),
+        ("rl/agent/max",),
+        ("rl/agent/high",),
+    ]
     assert len(needs["distill"]) == 9
     assert chosen_stages("sft", None) == ["synth", "sft"] and chosen_stages(None, "rl") == ["budgets", "rl"]
 

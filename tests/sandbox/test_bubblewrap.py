@@ -1,9 +1,9 @@
 import asyncio
 import functools
 import inspect
-import os
 import socket
 import tempfile
+from pathlib import Path
 
 import psutil
 import pytest
@@ -29,7 +29,7 @@ def in_sandbox(test):
 
 @in_sandbox
 async def test_a_command_gives_its_streams_and_exit_code(box):
-    result = await box.run("cat; echo \"it's $#\" >&2; exit 3", stdin="é".encode() + b"\xff")
+    result = await box.run('cat; echo "it\'s $#" >&2; exit 3', stdin="é".encode() + b"\xff")
     assert (result.exit_code, result.stdout, result.stderr, result.timed_out) == (3, "é\ufffd", "it's 0\n", False)
 
 
@@ -81,16 +81,16 @@ def test_closing_leaves_no_process_and_no_file(monkeypatch):
         box = await k3rl_sandbox.start()
         await box.run("mkdir -p locked/in; chmod 0 locked; setsid sleep 987.654 &")
         await box.run("sleep 987.654", timeout=0.2)
-        assert os.listdir(folder)
+        assert any(Path(folder).iterdir())
         await box.close()
         with pytest.raises(SandboxError, match="closed"):
             await box.run("true")
 
     with tempfile.TemporaryDirectory() as folder:
-        os.chmod(folder, 0o755)
+        Path(folder).chmod(0o755)
         monkeypatch.setattr(tempfile, "tempdir", folder)
         asyncio.run(use(folder))
-        assert not os.listdir(folder)
+        assert not any(Path(folder).iterdir())
     assert not [p for p in psutil.process_iter(["cmdline"]) if p.info["cmdline"] == ["sleep", "987.654"]]
 
 

@@ -41,7 +41,9 @@ def test_overspending_overrides_the_verifier(score, spent, base, multiplier, rew
 
 
 def test_the_multiplier_anneals_in_a_line():
-    assert [annealed_multiplier(step, 8, 1.5, 0.7, 0.5) for step in range(6)] == pytest.approx([1.3, 1.1, 0.9, 0.7, 0.7, 0.7])
+    assert [annealed_multiplier(step, 8, 1.5, 0.7, 0.5) for step in range(6)] == pytest.approx(
+        [1.3, 1.1, 0.9, 0.7, 0.7, 0.7]
+    )
 
 
 @pytest.mark.parametrize(("agentic", "base"), [(False, 9), (True, len(say("yes", 9)))])
@@ -92,7 +94,9 @@ def test_adapters_share_a_base_and_each_scores_as_its_merged_model(tmp_path):
         (tmp_path / name).mkdir()
         lora.save_adapter(model, tmp_path / name, "../base")
     loaded, segments = [], [Segment(list(range(20)), [False] + [True] * 19)]
-    pool = TeacherPool({n: tmp_path / n for n in "ab"}, lambda p: loaded.append(p) or k3rl.load_model(p), torch.device("cpu"))
+    pool = TeacherPool(
+        {n: tmp_path / n for n in "ab"}, lambda p: loaded.append(p) or k3rl.load_model(p), torch.device("cpu")
+    )
     for name in "aba":
         expected = scoring.score(k3rl.load_model(tmp_path / name), segments, 0.7, 100)[0]
         assert_close(pool.score(name, segments, 0.7, 100)[0], expected)
@@ -105,7 +109,10 @@ class OneToken:
     stop_tokens = frozenset(range(64))
 
     def prompt(self, conversation):
-        return [int(conversation.messages[0].content), 10 + len(conversation.effort) + (conversation.effort == "low") * 2]
+        return [
+            int(conversation.messages[0].content),
+            10 + len(conversation.effort) + (conversation.effort == "low") * 2,
+        ]
 
     def parse(self, tokens):
         return k3rl.chat.Reply(Message("assistant", "yes" if tokens[0] < 16 else "no"), 0)

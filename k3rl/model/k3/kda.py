@@ -30,9 +30,7 @@ class KDA(nn.Module):
         hidden, head_dim = config.hidden, config.kda_head_dim
         width = self.heads * head_dim
         self.q_proj, self.k_proj, self.v_proj = (Linear(hidden, width) for _ in range(3))
-        self.q_conv1d, self.k_conv1d, self.v_conv1d = (
-            ShortConvolution(width, config.conv_width) for _ in range(3)
-        )
+        self.q_conv1d, self.k_conv1d, self.v_conv1d = (ShortConvolution(width, config.conv_width) for _ in range(3))
         self.f_a_proj, self.f_b_proj = Linear(hidden, head_dim), Linear(head_dim, width)
         # The release stores one value for each head, then zeros up to head_dim.
         self.A_log = nn.Parameter(torch.zeros(max(self.heads, head_dim)))

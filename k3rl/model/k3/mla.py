@@ -74,9 +74,7 @@ class MLA(nn.Module):
         latents = layout.attend(self.layer, q, entries, lambda cached: (cached, cached), self.scale)
         return (latents[..., : config.kv_rank].transpose(0, 1) @ to_value.mT).transpose(0, 1)
 
-    def _note_largest_logits(
-        self, q: Tensor, k: Tensor, layout: Packed, threshold: float, largest: Tensor
-    ) -> None:
+    def _note_largest_logits(self, q: Tensor, k: Tensor, layout: Packed, threshold: float, largest: Tensor) -> None:
         # |q||k| bounds every logit, and usually shows at once that no head needs clipping.
         if (q.norm(dim=-1).amax(0) * k.norm(dim=-1).amax(0) * self.scale).max() <= threshold:
             return

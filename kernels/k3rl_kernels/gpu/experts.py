@@ -205,7 +205,9 @@ class _Grouped(torch.autograd.Function):
             run_glu(gate, up, d_out, d_both[:, : n // 2], d_both[:, n // 2 :], ctx.limits)
             d_out = d_both
         d_x, bk = d_out.new_empty(len(d_out), k), max(32, block(k, most))
-        _input_gradient[(len(tiles) * triton.cdiv(k, bk),)](d_out, w, w_scale, d_x, tiles, n, k, bm, most // 2, bk, num_warps=8)
+        _input_gradient[(len(tiles) * triton.cdiv(k, bk),)](
+            d_out, w, w_scale, d_x, tiles, n, k, bm, most // 2, bk, num_warps=8
+        )
         if x is not None:
             d_master, bn = d_out.new_empty(experts, n, k), block(n, most)
             grid = triton.cdiv(k, bk), triton.cdiv(n, bn), experts

@@ -34,7 +34,9 @@ class _Chunkwise(torch.autograd.Function):
         qb, solve = initial.new_empty(2, len(chunks) * heads, 16, 16)
         kda_forward.prepare[(len(qb),)](q, k, g, beta, chunks, qb, solve, **sizes)
         out, final = torch.empty_like(v), torch.empty_like(initial)
-        kda_forward.scan[grid](q, k, v, g, beta, qb, solve, sequences, initial, final, out, None, None, **sizes, **values)
+        kda_forward.scan[grid](
+            q, k, v, g, beta, qb, solve, sequences, initial, final, out, None, None, **sizes, **values
+        )
         ctx.save_for_backward(q, k, v, g, beta, qb, solve, sequences, initial, chunks)
         return out, final
 

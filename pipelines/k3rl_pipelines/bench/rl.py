@@ -34,7 +34,9 @@ class _Toss(Environment):
 
 def _k3rl() -> Figures:
     model, rollout = load_model(MODEL), RolloutConfig(max_tokens=MAX_TOKENS)
-    runner = Runner(BuiltinEngine(model, EngineConfig()), load_chat(MODEL), {"bench": _Toss()}, rollout, SandboxConfig())
+    runner = Runner(
+        BuiltinEngine(model, EngineConfig()), load_chat(MODEL), {"bench": _Toss()}, rollout, SandboxConfig()
+    )
     config = PolicyConfig(steps=STEPS, optimizer=OptimizerConfig(name="adamw", lr=LR), skip_zero_advantage=False)
 
     def problems(step: int) -> list[Group]:

@@ -46,7 +46,9 @@ def _trl(layout: str) -> Figures:
         "pad_to_multiple_of": None,
         "train_sampling_strategy": "sequential",
     }
-    seconds, steps = time_trl(SFTTrainer, SFTConfig, settings | TRL_LAYOUTS[layout], train_dataset=Dataset.from_list(rows))
+    seconds, steps = time_trl(
+        SFTTrainer, SFTConfig, settings | TRL_LAYOUTS[layout], train_dataset=Dataset.from_list(rows)
+    )
     return {"seconds": seconds, "loss": fmean(step["loss"] for step in steps), "layout": layout}
 
 

@@ -21,7 +21,10 @@ def test_tokens_equal_the_templates_own(chat, smollm):
     segment = render(chat, Conversation([Message(*turn) for turn in turns], effort="high"))
     rows = [{"role": role, "content": text} for role, text in [("system", "Reasoning effort: high"), *turns]]
     assert segment.tokens == AutoTokenizer.from_pretrained(smollm).apply_chat_template(rows, return_dict=False)[:-1]
-    assert chat.decode([t for t, loss in zip(segment.tokens, segment.loss_mask) if loss]) == "Four.<|im_end|>Yes.<|im_end|>"
+    assert (
+        chat.decode([t for t, loss in zip(segment.tokens, segment.loss_mask) if loss])
+        == "Four.<|im_end|>Yes.<|im_end|>"
+    )
 
 
 def test_text_that_spells_a_special_token_stays_text(chat):
@@ -45,6 +48,8 @@ def test_without_a_think_channel_every_token_counts_as_thinking(chat):
 def test_earlier_thinking_stays_although_the_template_drops_it(smollm):
     chat = Template(AutoTokenizer.from_pretrained(smollm, chat_template=FORGETFUL))
     first = Message("assistant", "Four.", "two and two")
-    segment = render(chat, Conversation([Message("user", "2+2?"), first, Message("user", "Sure?"), Message("assistant", "Yes.")]))
+    segment = render(
+        chat, Conversation([Message("user", "2+2?"), first, Message("user", "Sure?"), Message("assistant", "Yes.")])
+    )
     assert "<think>\ntwo and two\n</think>\n\nFour.<|im_end|>\n<|im_start|>user\nSure?" in chat.decode(segment.tokens)
     assert chat.parse(chat.reply(first)) == (first, 3)

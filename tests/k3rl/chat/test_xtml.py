@@ -25,7 +25,9 @@ NAMES = {1: "[EOS]", 2: "<|end_of_msg|>", 3: "<|open|>", 4: "<|close|>", 5: "<|s
 
 
 def brackets(text):
-    return text.replace("<|open|>", "[").replace("<|close|>", "[/").replace("<|sep|>", "]").replace("<|end_of_msg|>", "$")
+    return (
+        text.replace("<|open|>", "[").replace("<|close|>", "[/").replace("<|sep|>", "]").replace("<|end_of_msg|>", "$")
+    )
 
 
 def k3_folder(folder, files):
@@ -83,11 +85,13 @@ def test_the_release_encodes_a_header_piece_by_piece(tmp_path):
     chat = load_chat(k3_folder(tmp_path, tiktoken_files([b'="', b'"u', b'""', b"12", b"34", b"1234"])))
     opening = chat.follow_up([Message("user", "1234")])
     # The open token is 262 + 3. `"u` must not merge across pieces, and digits go in threes.
-    assert opening[:23] == [265, *b"message role", 256, *b'user"', 267, 259, ord("3")] + [ord("4")]
+    assert opening[:23] == [265, *b"message role", 256, *b'user"', 267, 259, *b"34"]
 
 
 texts = st.text() | st.sampled_from(["<|end_of_msg|>", "<|close|>think<|sep|>", "[EOS]", 'x="1"'])
-values = st.recursive(st.none() | st.booleans() | st.integers() | texts, lambda v: st.lists(v) | st.dictionaries(texts, v), max_leaves=4)
+values = st.recursive(
+    st.none() | st.booleans() | st.integers() | texts, lambda v: st.lists(v) | st.dictionaries(texts, v), max_leaves=4
+)
 calls = st.lists(st.builds(ToolCall, texts, st.dictionaries(texts, values, max_size=2)), max_size=2).map(tuple)
 
 

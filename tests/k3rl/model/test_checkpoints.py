@@ -87,7 +87,9 @@ def test_training_state_keeps_the_master_weights(tmp_path):
     model = small_model()
     model.set_qat(True)
     k3rl.save_model(model, tmp_path, training_state=True)
-    torch.testing.assert_close(k3rl.load_model(tmp_path, training_state=True).state_dict(), model.state_dict(), rtol=0, atol=0)
+    torch.testing.assert_close(
+        k3rl.load_model(tmp_path, training_state=True).state_dict(), model.state_dict(), rtol=0, atol=0
+    )
     assert k3rl.load_model(tmp_path).is_packed
 
 

@@ -5,13 +5,13 @@ import random
 
 import pytest
 import torch
-from reference import reference_logits
 from safetensors.torch import load_file
 
 import k3rl
 from k3rl.model.decoding import Decoding
 from k3rl.model.k3 import K3Config, K3Model, release
 from k3rl.model.layout import Memory, Packed
+from reference import reference_logits
 from support import assert_close, small_model
 
 

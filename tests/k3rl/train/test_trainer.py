@@ -137,7 +137,9 @@ def test_qk_clip_brings_each_heads_largest_logit_to_the_threshold(monkeypatch):
         return seen[0]
 
     before = largest_logits()
-    Trainer(model, TrainerConfig(optimizer=OptimizerConfig(lr=1e-12), qk_clip=5), 1).update(0, [segment], lambda x, _: -x, 9)
+    Trainer(model, TrainerConfig(optimizer=OptimizerConfig(lr=1e-12), qk_clip=5), 1).update(
+        0, [segment], lambda x, _: -x, 9
+    )
     assert before[0] > 10 and before[1] < 5 and largest_logits() == pytest.approx([5, before[1]], rel=1e-4)
 
 

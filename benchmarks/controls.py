@@ -1,0 +1,99 @@
+"""Controls for a finished run of `tiny`: would its gains have come anyway?
+
+python benchmarks/controls.py runs/learning/seed0
+"""
+
+import json
+import math
+import random
+import shutil
+import sys
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
+from pathlib import Path
+from typing import Any
+
+from learning import DOMAINS, kept_gain, mean, run_measured
+
+from k3rl.chat import load_chat
+from k3rl.evaluation import held_out_episodes, summarize
+from k3rl.process import tune_process
+from k3rl.train.policy import Group
+from k3rl_pipelines.jobs import Worker
+from k3rl_pipelines.recipe_file import load_recipe
+from k3rl_pipelines.rundir import RunDirectory
+from k3rl_teachers.experts import Expert
+
+
+class ShuffledExpert(Expert):
+    """Each group's rewards are dealt out among its members at random."""
+
+    def rewards(self, step: int, group: Group) -> list[float]:
+        return random.Random(group[0].seed).sample(super().rewards(step, group), len(group))
+
+
+def max_effort_cell(run: Path, seed: int, domain: str, model_path: Path, shuffled_rl: bool) -> dict[str, Any]:
+    tune_process(1)
+    recipe = load_recipe("tiny", [f"seed={seed}"])
+    worker = Worker(recipe, RunDirectory(run))
+    model = worker.bench.open(model_path, masters=True)
+    runner = worker.bench.runner(model, load_chat(model_path))
+    if shuffled_rl:
+        list(ShuffledExpert(**vars(worker.expert(domain, "max"))).train(model, runner))
+    episodes = held_out_episodes(runner.environments[domain], domain, "max", recipe.eval.tasks, seed)
+    runner.run(episodes)
+    return summarize(episodes)
+
+
+def branch(run: Path, name: str, copies: dict[str, str], *settings: str) -> Path:
+    """Run `tiny` in a new folder that starts with some of `run`'s finished jobs, as {new name: old name}."""
+    out = run.with_name(f"{run.name}-{name}")
+    if not out.exists():
+        for new, old in copies.items():
+            shutil.copytree(run / old, out / new)
+        manifest = json.loads((run / "run.json").read_text())
+        (out / "run.json").write_text(json.dumps(manifest | {"settings": load_recipe("tiny", settings[2:]).flat()}))
+    run_measured(["tiny", *settings], out)
+    return out
+
+
+def main() -> None:
+    run = Path(sys.argv[1]).resolve()
+    report, seed = (
+        json.loads((run / "report.json").read_text()),
+        json.loads((run / "run.json").read_text())["settings"]["seed"],
+    )
+    sft, rl = report["stages"]["sft"], report["stages"]["rl"]
+
+    rotated = {f"rl/{domain}": f"rl/{DOMAINS[n - 1]}" for n, domain in enumerate(DOMAINS)}
+    wrong = branch(run, "wrong-teachers", {"sft": "sft", **rotated}, "--only", "distill", f"seed={seed}")
+    steps = math.ceil(sft["steps"] * rl["seconds"] / sft["seconds"])
+    more = [f"seed={seed}", f"model.path={run / 'sft/model'}", f"sft.steps={steps}", "sft.optimizer.lr=1e-3"]
+    longer = branch(run, "more-sft", {"synth": "synth"}, "--only", "sft", *more)
+
+    models = {
+        "RL with shuffled rewards": (run / "sft/model", True),
+        "MOPD with the wrong teachers": (wrong / "distill/model", False),
+        f"SFT for {steps} more steps": (longer / "sft/model", False),
+    }
+    rows = {
+        "SFT": report["eval"]["sft"],
+        "max experts": report["eval"]["experts"],
+        "student": report["eval"]["student"],
+    }
+    with ProcessPoolExecutor(2, get_context("spawn")) as pool:
+        pending = {
+            (name, d): pool.submit(max_effort_cell, run, seed, d, *model)
+            for name, model in models.items()
+            for d in DOMAINS
+        }
+        rows |= {name: {f"{d}/max": pending[name, d].result() for d in DOMAINS} for name in models}
+    for name, cells in rows.items():
+        each = "  ".join(f"{domain} {100 * cells[f'{domain}/max']['success']:.1f}" for domain in DOMAINS)
+        print(
+            f"{name:<30} {each}  mean {100 * mean(cells, 'max'):.1f}  gain kept {kept_gain(report['eval'], cells):.0%}"
+        )
+
+
+if __name__ == "__main__":
+    main()
