@@ -49,7 +49,7 @@ class LanguageModel(nn.Module, ABC):
         return self.head.device
 
     def logits(self, features: Tensor) -> Tensor:
-        return features @ self.head.T
+        return kernels.linear(features, self.head)
 
     def logprobs(self, features: Tensor, targets: Tensor, temperature: float) -> Tensor:
         return kernels.token_logprobs(features, self.head, targets, temperature)

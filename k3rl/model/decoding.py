@@ -1,7 +1,6 @@
 """The decoding cache: the memories of a changing set of sequences, stored so that one step reads them all."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 import k3rl_kernels as kernels
@@ -69,7 +68,8 @@ class Decoding:
         self.positions = torch.tensor(self.lengths, device=self.device)
         self.lengths = [length + 1 for length in self.lengths]
         self.sequence_of_token = torch.arange(len(self.lengths), device=self.device)
-        self._mask = torch.arange(max(self.lengths), device=self.device) <= self.positions.view(-1, 1, 1, 1)
+        beyond = torch.arange(max(self.lengths), device=self.device) > self.positions.view(-1, 1, 1, 1)
+        self._mask = torch.where(beyond, -torch.inf, 0.0)
 
     def convolve(self, layer: int, x: Tensor, taps: Tensor) -> Tensor:
         recent = self._states[layer, "conv"][: len(x)]
@@ -94,4 +94,5 @@ class Decoding:
         k, v = expand(self._append(layer, entries))
         # Query heads that share a key head pose as successive queries, so the cache is read once.
         grouped = q.unflatten(1, (k.shape[1], -1))
-        return F.scaled_dot_product_attention(grouped, k, v, self._mask, scale=scale).flatten(1, 2)
+        weights = torch.add(self._mask, grouped @ k.mT, alpha=scale).softmax(-1)
+        return (weights.to(v.dtype) @ v).flatten(1, 2)

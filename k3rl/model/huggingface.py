@@ -7,6 +7,7 @@ import torch
 import transformers
 from torch import Tensor, nn
 
+import k3rl_kernels as kernels
 from k3rl.errors import InputError
 from k3rl.model.base import LanguageModel
 from k3rl.model.layout import Layout
@@ -30,6 +31,12 @@ def _attention(
 
 
 transformers.AttentionInterface.register("k3rl", _attention)
+
+
+class _Linear(nn.Linear):
+    def forward(self, x: Tensor) -> Tensor:
+        product = kernels.linear(x, self.weight)
+        return product if self.bias is None else product + self.bias
 
 
 def is_packable(config: Any) -> bool:
@@ -125,5 +132,8 @@ def load(folder: Path, dtype: torch.dtype, device: torch.device, trust_remote_co
         raise InputError(f"{where}: {name} has shape {list(stored)}, but config.json calls for {list(wanted)}.")
     if report["missing_keys"]:
         raise InputError(f"{shards.listing} lacks {min(report['missing_keys'])}, which config.json calls for.")
+    for part in inner.modules():
+        if packable and type(part) is nn.Linear:
+            part.__class__ = _Linear
     # Dropout stays off in training too, or the trainer and the sampler would disagree.
     return (PackedModel if packable else PaddedModel)(inner.to(device).eval(), stored_dtype)

@@ -5,7 +5,7 @@ from fla.ops.attnres.naive import naive_attnres
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import k3rl_kernels as kernels
-from support import assert_same_function
+from support import assert_close, assert_same_function
 
 
 @pytest.mark.parametrize(("blocks", "tokens", "width"), [(2, 1, 16), (5, 70, 96), (9, 3, 7168)])
@@ -16,6 +16,14 @@ def test_attn_res_mix_matches_fla(device, blocks, tokens, width):
         lambda query, *v: naive_attnres(query, v, torch.ones(width), rms_eps=1e-5),
         [2 * width**-0.5 * torch.randn(width), *values],
     )
+
+
+@pytest.mark.parametrize("shape", [(1, 200), (1, 7, 200), (40, 200)])
+def test_linear_matches_pytorch_for_few_rows_and_many(shape):
+    x, weight = torch.randn(shape), torch.randn(400, 200)
+    with torch.inference_mode():
+        assert_close(kernels.linear(x, weight), x @ weight.T, 1e-5)
+    assert_same_function(kernels.linear, F.linear, [x, weight])
 
 
 def test_rms_norm_matches_pytorch(device):
