@@ -17,8 +17,8 @@ from k3rl.settings import Settings
 
 
 class EvalConfig(Settings):
-    tasks: int = Field(200, ge=1)  # in each cell, or all that there are
-    temperature: float = Field(1.0, ge=0)
+    tasks: int = Field(default=200, ge=1)  # in each cell, or all that there are
+    temperature: float = Field(default=1.0, ge=0)
 
 
 def held_out_episodes(environment: Environment, domain: str, effort: Effort, count: int, seed: int) -> list[Episode]:

@@ -16,7 +16,7 @@ from k3rl_sandbox import SandboxConfig
 
 
 class SynthesisConfig(Settings):
-    tasks: int = Field(1000, ge=1)  # of a domain, times its weight
+    tasks: int = Field(default=1000, ge=1)  # of a domain, times its weight
 
 
 def plan_episodes(environment: Environment, domain: str, count: int, seed: int) -> list[Episode]:

@@ -4,10 +4,9 @@ import logging
 import os
 import queue
 import threading
-import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from k3rl.files import read_json, write_json
 from k3rl.settings import Settings
@@ -15,6 +14,13 @@ from k3rl.settings import Settings
 _log = logging.getLogger(__name__)
 _BATCH = 1000  # MLflow's limit on the metrics of one request
 _RETRY_SECONDS = 30
+
+
+class Point(NamedTuple):
+    name: str
+    value: float
+    step: int
+    time: float
 
 
 class TrackingConfig(Settings):
@@ -37,14 +43,15 @@ class Tracker:
         if config.enabled:
             self._thread.start()
 
-    def log(self, child: str, points: list[tuple[str, float, int]]) -> None:
-        """Each point is a metric's name, value and step."""
-        now = int(time.time() * 1000)
+    def log(self, child: str, points: list[Point]) -> None:
+        """A point that is logged twice is stored once."""
 
-        def send(batch: list[tuple[str, float, int]]) -> None:
+        def send(batch: list[Point]) -> None:
             from mlflow.entities import Metric
 
-            self._client.log_batch(self._run(child), [Metric(name, x, now, step) for name, x, step in batch])
+            self._client.log_batch(
+                self._run(child), [Metric(p.name, p.value, int(p.time * 1000), p.step) for p in batch]
+            )
 
         for first in range(0, len(points), _BATCH):
             self._later(send, points[first : first + _BATCH])
@@ -58,6 +65,10 @@ class Tracker:
             self._later(lambda: self._client.update_run(self._run(child), status))
         else:
             self._later(lambda: self._client.set_terminated(self._run(child), status))
+
+    def mark(self, path: Path) -> None:
+        """Create the file `path` once everything logged so far has arrived."""
+        self._later(path.touch)
 
     def close(self, timeout: float = 60) -> None:
         if self._thread.is_alive():

@@ -70,7 +70,8 @@ class Xtml:
         return tokens + self.follow_up(conversation.messages)
 
     def follow_up(self, messages: Sequence[Message]) -> list[int]:
-        tokens, results = [], 0
+        tokens: list[int] = []
+        results = 0
         for message in messages:
             if message.role == "assistant":
                 tokens, results = tokens + self._cue + self.reply(message), 0

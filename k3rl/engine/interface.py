@@ -11,8 +11,8 @@ from k3rl.settings import Settings
 
 
 class EngineConfig(Settings):
-    max_sequences: int = Field(64, ge=1)  # decoded together
-    prefill_tokens: int = Field(2048, ge=1)  # in one forward pass
+    max_sequences: int = Field(default=64, ge=1)  # decoded together
+    prefill_tokens: int = Field(default=2048, ge=1)  # in one forward pass
 
 
 @dataclass(frozen=True)

@@ -105,7 +105,7 @@ def write_shards(tensors: Iterable[tuple[str, Tensor]], folder: Path, shard_byte
         total += tensor.nbytes
     flush()
 
-    weight_map = {}
+    weight_map: dict[str, str] = {}
     for number, names in enumerate(shards):
         file = f"model-{number + 1:05}-of-{len(shards):06}.safetensors"
         (folder / f"shard-{number}").rename(folder / file)

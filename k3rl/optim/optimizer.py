@@ -13,12 +13,12 @@ from k3rl.settings import Settings
 
 class OptimizerConfig(Settings):
     name: Literal["muon", "adamw"] = "muon"  # adapters always use AdamW
-    lr: float = Field(1e-5, gt=0)
-    final_lr: float = Field(0.1, ge=0, le=1)  # as a share of lr
-    warmup: float = Field(0.01, ge=0, le=1)  # as a share of the steps
-    weight_decay: float = Field(0.1, ge=0)
-    momentum: float = Field(0.95, ge=0, lt=1)  # Muon's
-    clip_norm: float = Field(1.0, gt=0)
+    lr: float = Field(default=1e-5, gt=0)
+    final_lr: float = Field(default=0.1, ge=0, le=1)  # as a share of lr
+    warmup: float = Field(default=0.01, ge=0, le=1)  # as a share of the steps
+    weight_decay: float = Field(default=0.1, ge=0)
+    momentum: float = Field(default=0.95, ge=0, lt=1)  # Muon's
+    clip_norm: float = Field(default=1.0, gt=0)
 
 
 def cosine_schedule(step: int, steps: int, config: OptimizerConfig) -> float:

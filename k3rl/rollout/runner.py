@@ -18,10 +18,10 @@ from k3rl_sandbox import SandboxConfig, SandboxError
 
 
 class RolloutConfig(Settings):
-    max_tokens: int = Field(256, ge=1)  # generated in one episode, at every effort
-    max_context: int = Field(8192, ge=2)
-    max_episodes: int = Field(256, ge=1)  # in flight on one worker
-    sandbox_retries: int = Field(2, ge=0)
+    max_tokens: int = Field(default=256, ge=1)  # generated in one episode, at every effort
+    max_context: int = Field(default=8192, ge=2)
+    max_episodes: int = Field(default=256, ge=1)  # in flight on one worker
+    sandbox_retries: int = Field(default=2, ge=0)
 
 
 @dataclass

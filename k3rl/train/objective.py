@@ -8,9 +8,9 @@ from k3rl.settings import Settings
 
 
 class ObjectiveConfig(Settings):
-    ratio_low: float = Field(0.5, gt=0, le=1)
-    ratio_high: float = Field(2.0, ge=1)
-    tau: float = Field(0.01, ge=0)
+    ratio_low: float = Field(default=0.5, gt=0, le=1)
+    ratio_high: float = Field(default=2.0, ge=1)
+    tau: float = Field(default=0.01, ge=0)
 
 
 def policy_objective(logprobs: Tensor, sampler: Tensor, advantages: Tensor, config: ObjectiveConfig) -> Tensor:

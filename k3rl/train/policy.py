@@ -22,10 +22,10 @@ Advantages = Callable[[int, list[Group]], tuple[list[Tensor], Metrics]]
 
 
 class PolicyConfig(TrainerConfig):
-    steps: int = Field(20, ge=0)
-    problems: int = Field(4, ge=1)  # in each step
-    samples: int = Field(8, ge=1)  # of each problem
-    temperature: float = Field(1.0, gt=0)
+    steps: int = Field(default=20, ge=0)
+    problems: int = Field(default=4, ge=1)  # in each step
+    samples: int = Field(default=8, ge=1)  # of each problem
+    temperature: float = Field(default=1.0, gt=0)
     objective: ObjectiveConfig = ObjectiveConfig()
     skip_zero_advantage: bool = True
 

@@ -14,8 +14,8 @@ from k3rl.trajectory import Segment
 
 
 class SftConfig(TrainerConfig):
-    steps: int = Field(100, ge=0)
-    batch_tokens: int = Field(2048, ge=1)
+    steps: int = Field(default=100, ge=0)
+    batch_tokens: int = Field(default=2048, ge=1)
 
 
 def _batches(data: Sequence[Segment], tokens: int, seed: int) -> Iterator[list[Segment]]:

@@ -23,9 +23,9 @@ TokenLoss = Callable[[Tensor, slice], Tensor]
 
 class TrainerConfig(Settings):
     optimizer: OptimizerConfig = OptimizerConfig()
-    micro_batch_tokens: int = Field(2048, ge=1)
+    micro_batch_tokens: int = Field(default=2048, ge=1)
     balance_experts: bool = True  # Quantile Balancing
-    qk_clip: float | None = Field(100.0, gt=0)
+    qk_clip: float | None = Field(default=100.0, gt=0)
 
 
 class Trainer:

@@ -151,7 +151,11 @@ class Cases:
                 fla.fused_recurrent_kda, *batch, scale=1.0, initial_state=state, output_final_state=True
             )
         yield Case(
-            "recurrent KDA", partial(kernels.recurrent_kda, *step, state), 6 * state.numel(), 2 * state.nbytes, peers
+            "recurrent KDA",
+            partial(kernels.recurrent_kda, *step, state=state),
+            6 * state.numel(),
+            2 * state.nbytes,
+            peers,
         )
 
     def _attn_res(self) -> Iterator[Case]:
@@ -195,9 +199,9 @@ def measure(cases: Cases, milliseconds: Callable[[Run], float]) -> dict[str, Any
     rows = {}
     for case in cases:
         ours, peers, failed = milliseconds(case.ours), {}, {}
-        for name, peer in case.peers.items():
+        for name, rival in case.peers.items():
             try:
-                peers[name] = milliseconds(peer)
+                peers[name] = milliseconds(rival)
             except Exception as error:  # one peer that cannot run on this GPU should not hide the rest
                 failed[name] = f"{type(error).__name__}: {str(error)[:200]}"
         roofline = max(case.flops / flops_per_ms, case.moved / bytes_per_ms)

@@ -60,7 +60,7 @@ class Worker:
     def _record(self, step: int, total: int, metrics: Metrics) -> None:
         if self._team.leads:
             with self.run.metrics_file(self._job).open("a") as file:
-                file.write(json.dumps({"step": step, "total": total} | metrics) + "\n")
+                file.write(json.dumps({"step": step, "total": total, "time": time.time()} | metrics) + "\n")
 
     def _train(self, steps: Iterable[Metrics], total: int) -> Result:
         episodes = 0.0

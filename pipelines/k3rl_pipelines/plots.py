@@ -31,7 +31,7 @@ def _curves(recipe: Recipe, run: RunDirectory) -> Figure:
     ):
         axes.plot(_series(run, [job], metric), color=_COLOURS["student"], linewidth=1)
         axes.set(title=title)
-    if sft.lines[0].get_xydata().size:  # type: ignore[union-attr]
+    if sft.lines[0].get_xydata().size:
         sft.set_yscale("log")
     for axes, metric, title in (success, "success", "RL success"), (tokens, "mean_tokens", "RL tokens"):
         for domain in recipe.domains:

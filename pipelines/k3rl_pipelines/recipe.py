@@ -20,8 +20,8 @@ from k3rl_teachers.experts import RlConfig
 
 
 class LoraConfig(Settings):
-    rank: int = Field(16, ge=1)
-    alpha: float = Field(32, gt=0)
+    rank: int = Field(default=16, ge=1)
+    alpha: float = Field(default=32, gt=0)
 
 
 class ModelConfig(Settings):
@@ -45,12 +45,12 @@ class ModelConfig(Settings):
 
 class DomainConfig(Settings):
     env: str
-    weight: float = Field(1.0, gt=0)  # its share of the SFT data
+    weight: float = Field(default=1.0, gt=0)  # its share of the SFT data
 
 
 class PlacementConfig(Settings):
-    workers: int = Field(1, ge=1)
-    threads: int | None = Field(None, ge=1)  # of each worker; by default the cores are shared out
+    workers: int = Field(default=1, ge=1)
+    threads: int | None = Field(default=None, ge=1)  # of each worker; by default the cores are shared out
     device: Literal["cpu", "cuda"] = "cpu"
 
 
@@ -78,7 +78,7 @@ class Recipe(Settings):
 
 
 def flatten(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in tree.items():
         flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value}
     return flat

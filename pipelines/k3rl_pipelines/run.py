@@ -65,6 +65,7 @@ def _run_tracked(recipe: Recipe, run: RunDirectory, jobs: list[Job], console: Co
     (run.path / "report.json").unlink(missing_ok=True)  # so that a killed run leaves no outdated one
     tracker.set_status("", "RUNNING")
     try:
+        monitor.catch_up(job for job in all_jobs(recipe) if run.is_done(job.name))
         with local_cluster(recipe, run) as cluster, monitor.bars:
             _run_jobs(jobs, run, cluster, monitor)
         for file in write_report(recipe, run):

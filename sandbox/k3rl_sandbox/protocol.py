@@ -17,10 +17,10 @@ class SandboxUnavailable(SandboxError):
 class Limits(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
-    memory_mib: int = Field(1024, ge=32)  # of each process
-    processes: int = Field(64, ge=4)
-    file_mib: int = Field(64, ge=1)  # of each file
-    output_kib: int = Field(1024, ge=1)  # of each stream; more ends the command
+    memory_mib: int = Field(default=1024, ge=32)  # of each process
+    processes: int = Field(default=64, ge=4)
+    file_mib: int = Field(default=64, ge=1)  # of each file
+    output_kib: int = Field(default=1024, ge=1)  # of each stream; more ends the command
 
 
 @dataclass(frozen=True)

@@ -13,8 +13,8 @@ Budgeted = tuple[Task, int]  # a problem and its base budget, b0
 
 
 class BudgetConfig(Settings):
-    problems: int = Field(64, ge=1)  # of each domain; RL draws from these
-    samples: int = Field(8, ge=1)
+    problems: int = Field(default=64, ge=1)  # of each domain; RL draws from these
+    samples: int = Field(default=8, ge=1)
 
 
 def tokens_spent(episode: Episode, environment: Environment) -> int:

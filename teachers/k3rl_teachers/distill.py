@@ -19,9 +19,9 @@ from k3rl_teachers.pool import TeacherPool
 
 
 class DistillConfig(PolicyConfig):
-    problems: int = Field(36, ge=1)
-    samples: int = Field(1, ge=1)
-    reward_clip: float = Field(10.0, gt=0)  # R_max
+    problems: int = Field(default=36, ge=1)
+    samples: int = Field(default=1, ge=1)
+    reward_clip: float = Field(default=10.0, gt=0)  # R_max
 
 
 def distillation_reward(teacher: Tensor, student: Tensor, limit: float) -> Tensor:

@@ -27,9 +27,9 @@ _log = logging.getLogger(__name__)
 
 
 class Multipliers(Settings):
-    max: float = Field(1.5, gt=0)
-    high: float = Field(0.85, gt=0)
-    low: float = Field(0.65, gt=0)
+    max: float = Field(default=1.5, gt=0)
+    high: float = Field(default=0.85, gt=0)
+    low: float = Field(default=0.65, gt=0)
 
     @model_validator(mode="after")
     def _descend(self) -> Self:
@@ -39,9 +39,9 @@ class Multipliers(Settings):
 
 
 class RlConfig(PolicyConfig):
-    samples: int = Field(8, ge=2)
+    samples: int = Field(default=8, ge=2)
     multipliers: Multipliers = Multipliers()
-    anneal: float = Field(0.3, ge=0, le=1)  # the share of an expert's steps over which its budget shrinks
+    anneal: float = Field(default=0.3, ge=0, le=1)  # the share of an expert's steps over which its budget shrinks
 
 
 def previous_effort(effort: Effort) -> Effort | None:

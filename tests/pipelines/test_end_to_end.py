@@ -1,5 +1,6 @@
 """The real command, on a real local Ray."""
 
+import contextlib
 import ipaddress
 import json
 import os
@@ -33,7 +34,7 @@ def cli(*arguments, code=0, **options):
 
 
 def stamps(folder):
-    return {path: path.stat().st_mtime_ns for path in folder.rglob("*") if path.is_file()}
+    return {path: path.stat().st_mtime_ns for path in folder.rglob("[!.]*") if path.is_file()}
 
 
 @pytest.fixture(scope="module")
@@ -45,12 +46,12 @@ def smoke(tmp_path_factory):
     family = [first, *first.children(recursive=True)]
     seen = {"commands": [], "listening": []}
     for process in family:
-        try:
+        with contextlib.suppress(psutil.NoSuchProcess):
             seen["commands"].append(" ".join(process.cmdline()))
             seen["listening"] += [c.laddr.ip for c in process.net_connections() if c.status == "LISTEN"]
+    for process in family:
+        with contextlib.suppress(psutil.NoSuchProcess):
             process.kill()
-        except psutil.NoSuchProcess:
-            continue
     first.communicate()
     finished = stamps(out / "sft")
     return out, json.loads(cli("run", "smoke", "--out", out, "--json").stdout), finished, seen

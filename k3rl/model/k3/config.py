@@ -126,7 +126,7 @@ class K3Config:
         for key, only in _FIXED.items():
             if flat.get(key, only) != only:
                 raise InputError(f"text_config.{key} is {flat[key]!r}, but K3 uses {only!r}.")
-        sizes = {}
+        sizes: dict[str, Any] = {}
         for spec in fields(cls):
             value = flat.get(spec.metadata["key"], spec.default)
             if value is MISSING:

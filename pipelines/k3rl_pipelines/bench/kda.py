@@ -21,7 +21,8 @@ def _pass(tokens: int, naive: bool) -> float:
 
         out, _ = naive_recurrent_kda(*(x[None] for x in inputs), scale=1.0)
     else:
-        out, _ = kernels.chunk_kda(*inputs, lengths=[tokens])  # type: ignore[misc]
+        q, k, v, g, beta = inputs
+        out, _ = kernels.chunk_kda(q, k, v, g, beta, [tokens])
     out.backward(torch.ones_like(out))
     return time.perf_counter() - started
 

@@ -55,4 +55,4 @@ distill:
   micro_batch_tokens: 4096
   optimizer: {lr: 5.0e-4, final_lr: 0}
 
-eval: {tasks: 200}
+eval: {tasks: 300}
