@@ -25,8 +25,12 @@ def load_chat(model: str | Path) -> ChatFormat:
     has_template = (folder / "chat_template.jinja").exists() or (
         settings.exists() and "chat_template" in read_json(settings)
     )
-    if is_k3(folder) and not (has_template and (folder / "tokenizer.json").exists()):
-        return _load_xtml(folder)
+    if is_k3(folder):
+        vocabulary = _load_vocabulary(folder)
+        if not (missing := [name for name in SPECIAL_TOKENS if name not in vocabulary.special]):
+            return Xtml(vocabulary, _load_dialect(folder))
+        if not (has_template and isinstance(vocabulary, JsonVocabulary)):
+            raise InputError(f"The tokenizer in {folder} lacks XTML's {missing[0]} and has no chat template.")
     if not has_template:
         raise InputError(f"{model} has no chat template. Use its instruct version, or add chat_template.jinja.")
     from transformers import AutoTokenizer, PreTrainedTokenizerFast
@@ -38,22 +42,25 @@ def load_chat(model: str | Path) -> ChatFormat:
         raise InputError(f"The tokenizer of {model} cannot be read: {error}") from None
 
 
-def _load_xtml(folder: Path) -> Xtml:
-    vocabulary: Vocabulary
+def _load_vocabulary(folder: Path) -> Vocabulary:
     if (folder / "tiktoken.model").exists():
-        vocabulary = TiktokenVocabulary(folder)
-    elif (folder / "tokenizer.json").exists():
-        vocabulary = JsonVocabulary(json.dumps(read_json(folder / "tokenizer.json")))
-    else:
+        return TiktokenVocabulary(folder)
+    if not (path := folder / "tokenizer.json").exists():
         raise InputError(f"{folder} has no tokenizer. Put tiktoken.model or tokenizer.json beside the weights.")
-    if missing := [name for name in SPECIAL_TOKENS if name not in vocabulary.special]:
-        raise InputError(f"The tokenizer in {folder} lacks XTML's {missing[0]} and has no chat template.")
+    document = json.dumps(read_json(path))
+    try:
+        return JsonVocabulary(document)
+    except Exception as error:  # the tokenizers library raises nothing more specific
+        raise InputError(f"{path} is not a tokenizer ({error}). Download or copy the file again.") from None
+
+
+def _load_dialect(folder: Path) -> Dialect:
     if not (folder / DIALECT_FILE).exists():
-        return Xtml(vocabulary, RELEASE)
+        return RELEASE
     stored = read_json(folder / DIALECT_FILE)
     if stored.pop("version", None) != 1:
         raise InputError(f"{folder / DIALECT_FILE} comes from a newer k3rl. Upgrade k3rl to read it.")
-    return Xtml(vocabulary, Dialect(**stored))
+    return Dialect(**stored)
 
 
 class _Collector:

@@ -20,6 +20,7 @@ _MARKS = (
 _HEADER_WITHIN = 20  # rows
 # Numbers keep their spelling: an answer of 1.50 or 1e3 is text.
 _JSON = json.JSONDecoder(parse_int=str, parse_float=str)
+_HALF_CHARACTER = re.compile("[\ud800-\udfff]")  # JSON can spell one, but no tokenizer takes it
 _BETWEEN = re.compile(r"[\s,\ufeff]*")
 
 
@@ -100,4 +101,6 @@ def read_rows(path: Path, columns: Collection[str]) -> Iterator[Row]:
             if not isinstance(row.fields.get(column), str):
                 problem = "must be text or a number" if row.fields.get(column) is not None else "is missing"
                 raise InputError(f"{path}, line {row.line}: '{column}' {problem}. Mend or remove the row.")
+            if _HALF_CHARACTER.search(row.fields[column]):
+                raise InputError(f"{path}, line {row.line}: '{column}' holds half a character. Mend or remove the row.")
         yield row

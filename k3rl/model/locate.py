@@ -25,7 +25,7 @@ def locate(model: str | Path, weights: bool = True) -> Path:
     """Download `model` unless it is a folder. Without `weights`, only its small files are fetched."""
     if Path(model).expanduser().is_dir():
         return Path(model).expanduser()
-    if isinstance(model, Path) or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", model):
+    if isinstance(model, Path) or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", model) or Path(model).exists():
         raise InputError(f"{model} is not a folder. Give a model's folder or its Hugging Face name.")
     from huggingface_hub import snapshot_download
 

@@ -77,6 +77,10 @@ class Shards:
                         raise InputError(f"{path} lacks {name}, which {INDEX} places there. {_AGAIN}")
                     self.files[name], self.shapes[name] = path, tuple(shard.get_slice(name).get_shape())
 
+    @property
+    def largest_bytes(self) -> int:
+        return max(path.stat().st_size for path in self._names)
+
     def tensors(self) -> Iterator[tuple[str, Tensor]]:
         """Each tensor, mapped from its file: copy what you keep."""
         for path, names in self._names.items():

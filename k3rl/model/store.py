@@ -18,6 +18,7 @@ def _side_files(folder: Path) -> dict[str, bytes]:
         path.name: path.read_bytes()
         for path in folder.iterdir()
         if path.is_file()
+        and not path.name.startswith(".")
         and path.name not in ("config.json", MASTERS)
         and not path.name.endswith((*WEIGHT_SUFFIXES, ".index.json"))
         and path.stat().st_size <= 2**27

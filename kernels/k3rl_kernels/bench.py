@@ -152,7 +152,7 @@ class Cases:
             )
         yield Case(
             "recurrent KDA",
-            partial(kernels.recurrent_kda, *step, state=state),
+            partial(kernels.recurrent_kda, *[*step, state]),
             6 * state.numel(),
             2 * state.nbytes,
             peers,

@@ -71,6 +71,7 @@ def grouped_matmul(
     """
     if mxfp8:
         _check_blocks(x)
+    master = master if torch.is_grad_enabled() else None
     return implementation(x).grouped_matmul(x, counts, weight, master, mxfp8, situ)
 
 

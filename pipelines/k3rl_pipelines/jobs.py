@@ -31,6 +31,7 @@ from k3rl_teachers.experts import Expert, previous_effort
 from k3rl_teachers.pool import TeacherPool
 
 _log = logging.getLogger(__name__)
+_CONVERSATIONS = "synth/conversations.jsonl"
 Result = dict[str, Any]
 
 
@@ -94,15 +95,13 @@ class Worker:
         episodes = [episode for part in own.values() for episode in part]
         if (unplayed := [episode for episode in episodes if not episode.ending]) and recipe.model.path:
             bench.runner(bench.open(recipe.model.path), load_chat(recipe.model.path)).run(unplayed, on_finish=count)
-        # Sorted by seed, so that the data is the same for any number of workers.
-        passed = sorted(
-            team.gather([(e.seed, e.domain, e.conversation) for e in episodes if e.success]), key=lambda p: p[0]
-        )
+        passed = team.gather([(e.seed, e.domain, e.conversation) for e in episodes if e.success])
+        passed.sort(key=lambda entry: entry[0])  # so that the data is the same for any number of workers
         kept = Counter(domain for _, domain, _ in passed)
         if team.leads:
             self._check_yield(kept, planned)
             conversations = [conversation for *_, conversation in passed]
-            _write_lines(self.run.path / "synth/conversations.jsonl", map(Conversation.to_json, conversations))
+            _write_lines(self.run.path / _CONVERSATIONS, map(Conversation.to_json, conversations))
             if recipe.model.path is None:
                 save_model(bench.new_model(conversations), self.run.model("synth"), training_state=True)
         return {"tried": {name: len(episodes) for name, episodes in planned.items()}, "kept": kept}
@@ -121,10 +120,7 @@ class Worker:
         recipe, start = self.recipe, self.recipe.model.path or self.run.model("synth")
         # An adapter on random weights would learn little, so a new model's SFT is always in full.
         model, chat = self.bench.open_to_train(start, adapter=recipe.model.path is not None), load_chat(start)
-        rendered = [
-            render(chat, Conversation.from_json(row))
-            for row in _read_lines(self.run.path / "synth/conversations.jsonl")
-        ]
+        rendered = [render(chat, Conversation.from_json(row)) for row in _read_lines(self.run.path / _CONVERSATIONS)]
         context = min(recipe.rollout.max_context, model.context_length)
         data = [segment for segment in rendered if len(segment.tokens) <= context]
         if (too_long := len(rendered) - len(data)) and self._team.leads:
@@ -142,9 +138,8 @@ class Worker:
     def _budgets(self, domain: str) -> Result:
         config, sft = self.recipe.budgets, self.run.model("sft")
         runner = self.bench.runner(self.bench.open(sft), load_chat(sft))
-        pool = measure_budgets(
-            runner, domain, config, self.recipe.seed, self._counter(config.problems * config.samples)
-        )
+        count = self._counter(config.problems * config.samples)
+        pool = measure_budgets(runner, domain, config, self.recipe.seed, count)
         rows = ({"prompt": task.prompt, "data": task.data, "base": base} for task, base in pool)
         _write_lines(self.run.path / self._job / "problems.jsonl", rows)
         return {}
@@ -167,9 +162,8 @@ class Worker:
         folders = {f"{d}/{e}": self.run.model(f"rl/{d}/{e}") for d in recipe.domains for e in EFFORTS}
         teachers = TeacherPool(folders, lambda path: bench.open(path, torch.device("cpu")), bench.device)
         model = bench.open_to_train(sft, adapter=True)
-        steps = train_student(
-            model, bench.runner(model, load_chat(sft)), teachers, recipe.distill, recipe.seed, self._team
-        )
+        runner = bench.runner(model, load_chat(sft))
+        steps = train_student(model, runner, teachers, recipe.distill, recipe.seed, self._team)
         result = self._train(steps, recipe.distill.steps)
         if self._team.leads:
             bench.save(model, self.run.model("distill"), base=sft)
@@ -186,9 +180,8 @@ class Worker:
             batches = {"sft" if who == "sft" else "distill": everything}
         chat, count = load_chat(self.run.model("sft")), self._counter(len(everything))
         for job, episodes in batches.items():
-            self.bench.runner(self.bench.open(self.run.model(job)), chat).run(
-                episodes, config.temperature, on_finish=count
-            )
+            runner = self.bench.runner(self.bench.open(self.run.model(job)), chat)
+            runner.run(episodes, config.temperature, on_finish=count)
         rows = (
             {"task": e.task.id, "effort": e.effort, "ending": e.ending, "score": e.score}
             | {"text": chat.decode(e.trajectory.current.tokens)}

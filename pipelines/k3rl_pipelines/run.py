@@ -22,6 +22,10 @@ def _unfinished(recipe: Recipe, run: RunDirectory, stages: list[str]) -> list[Jo
         for need in job.needs:
             if not run.is_done(need) and all(other.name != need for other in jobs):
                 raise InputError(f"{job.stage} needs {need}, which has not run in {run.path}. Use --until {job.stage}.")
+    redone = {job.name for job in jobs}
+    for job in all_jobs(recipe):
+        if run.is_done(job.name) and (gone := redone.intersection(job.needs)):
+            raise InputError(f"{run.path / job.name} was made from {min(gone)}, which is gone. Delete it too.")
     return jobs
 
 

@@ -71,6 +71,13 @@ def _launcher() -> _Launcher:
     )
 
 
+def _scratch_folder(launcher: _Launcher) -> str:
+    """The temporary folder, unless commands run as a user who could not reach it."""
+    folder = Path(tempfile.gettempdir()).resolve()
+    reachable = not launcher.as_nobody or all(f.stat().st_mode & stat.S_IXOTH for f in (folder, *folder.parents))
+    return str(folder) if reachable else "/tmp"
+
+
 def _remove_tree(root: Path) -> None:
     try:
         shutil.rmtree(root)
@@ -85,7 +92,7 @@ class Bubblewrap:
     def __init__(self, limits: Limits) -> None:
         self._limits, self._launcher = limits, _launcher()
         try:
-            self._root = Path(tempfile.mkdtemp(prefix="k3rl-box-"))
+            self._root = Path(tempfile.mkdtemp(prefix="k3rl-box-", dir=_scratch_folder(self._launcher)))
             self._remove = weakref.finalize(self, _remove_tree, self._root)
             for name in _WRITABLE:
                 (self._root / name).mkdir()

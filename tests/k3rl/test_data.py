@@ -48,6 +48,7 @@ def test_the_shared_spellings_agree(shared):
         (CSV + "One, two or three?,2\n", "line 6: more cells than the header"),
         (CSV + '"Never closed,2\nNext,3\n', "line 6: broken quoting"),
         ("prompt,reply\na,b\n", "header names question and answer"),
+        ('{"question": "cut emoji \\ud83d", "answer": "1"}', "line 1: 'question' holds half a character"),
         ("[]", "has no rows"),
     ],
 )

@@ -98,6 +98,11 @@ def test_finished_work_is_never_done_again(smoke):
     assert "general/max" in cli("run", "smoke", "--out", out).stdout and stamps(out) == finished
 
 
+def test_results_of_a_deleted_stage_are_not_mixed_with_new_ones(smoke, tmp_path):
+    shutil.rmtree(shutil.copytree(smoke[0], tmp_path / "run") / "rl/agent/max")
+    assert "high was made from rl/agent/max" in cli("run", "smoke", "--out", tmp_path / "run", code=2).stderr
+
+
 def test_ray_stays_on_loopback_without_the_server_that_reports_home(smoke):
     seen = smoke[3]
     assert seen["listening"] and all(

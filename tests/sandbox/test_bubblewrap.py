@@ -94,6 +94,12 @@ def test_closing_leaves_no_process_and_no_file(monkeypatch):
     assert not [p for p in psutil.process_iter(["cmdline"]) if p.info["cmdline"] == ["sleep", "987.654"]]
 
 
+def test_a_private_temporary_folder_is_no_obstacle(monkeypatch, tmp_path):
+    tmp_path.chmod(0o700)
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    test_files_last_between_commands()
+
+
 @in_sandbox
 async def test_a_failure_of_the_sandbox_is_not_a_commands_exit_code(box):
     (box._root / "tmp").rmdir()

@@ -31,6 +31,7 @@ class Origin:
     document: dict[str, Any]  # config.json
     dtypes: dict[str, torch.dtype] = field(default_factory=dict)
     untouched: dict[str, Tensor] = field(default_factory=dict)  # the vision tower, for one
+    shard_bytes: int | None = None  # of its largest shard
 
 
 def _expert_tensors(experts: Experts) -> Iterator[tuple[str, Tensor]]:
@@ -97,7 +98,7 @@ class Checkpoint:
         return targets
 
     def read_into(self, model: nn.Module) -> Origin:
-        targets, origin = self._check(model), Origin(self.document)
+        targets, origin = self._check(model), Origin(self.document, shard_bytes=self.shards.largest_bytes)
         for name, stored in self.shards.tensors():
             if name not in targets:
                 origin.untouched[name] = stored.clone()
@@ -133,7 +134,7 @@ def write(model: nn.Module, origin: Origin, folder: Path, training_state: bool) 
             yield name, tensor.to(dtypes.get(name, tensor.dtype))
         yield from origin.untouched.items()
 
-    shards.write_shards(tensors(), folder, shards.SHARD_BYTES)
+    shards.write_shards(tensors(), folder, origin.shard_bytes or shards.SHARD_BYTES)
     masters = {name: m.master.detach() for name, m in matrices.items() if m.quantized and m.master is not None}
     if training_state and masters:
         save_file(masters, folder / MASTERS)

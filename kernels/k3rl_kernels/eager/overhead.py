@@ -21,8 +21,12 @@ def call(function: type[torch.autograd.Function], *arguments: Any) -> Any:
     return function.forward(_NoBackward(), *arguments)
 
 
+def constant(value: float, dtype: torch.dtype = torch.float32) -> Any:
+    """A number as a tensor. Given a Python number, each eager operation would make and convert one anew."""
+    return value if torch.compiler.is_compiling() else _as_tensor(value, dtype)
+
+
 @cache
-def constant(value: float, dtype: torch.dtype = torch.float32) -> Tensor:
-    """A number as a tensor. Given a Python number, each operation would make and convert one anew."""
+def _as_tensor(value: float, dtype: torch.dtype) -> Tensor:
     with torch.inference_mode(False):
         return torch.tensor(value, dtype=dtype, device="cpu")

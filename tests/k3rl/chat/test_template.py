@@ -34,6 +34,13 @@ def test_text_that_spells_a_special_token_stays_text(chat):
     assert sum(token in chat.stop_tokens for token in tokens) == 2  # the system line's and the user's
 
 
+def test_a_k3_checkpoint_without_xtml_uses_its_own_template(chat, smollm, tmp_path):
+    AutoTokenizer.from_pretrained(smollm).save_pretrained(tmp_path)
+    (tmp_path / "config.json").write_text('{"model_type": "kimi_k3"}')
+    conversation = Conversation([Message("user", "Hello there")])
+    assert load_chat(tmp_path).prompt(conversation) == chat.prompt(conversation)
+
+
 def test_tool_calls_round_trip(chat):
     message = Message("assistant", "Looking.", "", (ToolCall("read", {"path": "a b"}), ToolCall("ls", {})))
     assert chat.parse(chat.reply(message)).message == message
