@@ -13,20 +13,20 @@ rollout: {max_tokens: 160}
 synth: {tasks: 200}
 
 sft:
-  steps: 24
+  steps: 20
   batch_tokens: 1000
   optimizer: {lr: 3.0e-4}
 
-budgets: {problems: 6, samples: 8}
+budgets: {problems: 4, samples: 8}
 
 rl:
-  steps: 3
+  steps: 2
   problems: 2
   samples: 8
   optimizer: {lr: 5.0e-5}
 
 distill:
-  steps: 4
+  steps: 3
   problems: 12
   optimizer: {lr: 5.0e-5}
 
