@@ -2,8 +2,10 @@
 
 import logging
 import os
+import signal
 import sys
 import tempfile
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
@@ -102,6 +104,7 @@ def local_cluster(recipe: Recipe, run: RunDirectory) -> Iterator[Cluster]:
     from ray._private.node import Node
 
     workers, gpus = recipe.placement.workers, int(recipe.placement.device == "cuda")
+    on_sigterm = signal.getsignal(signal.SIGTERM)
     # Even with its dashboard and usage statistics off, Ray's API server probes cloud metadata addresses
     # and reports home. It has no switch, and k3rl does not need it.
     with patch.object(Node, "start_api_server"):
@@ -112,6 +115,8 @@ def local_cluster(recipe: Recipe, run: RunDirectory) -> Iterator[Cluster]:
             object_store_memory=128 * 2**20,
             logging_level=logging.ERROR,
         )
+    if threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGTERM, on_sigterm)  # Ray's own handler prints a crash report
     try:
         with tempfile.TemporaryDirectory(prefix="k3rl-team-") as folder:
             actors = [ray.remote(num_cpus=1, num_gpus=gpus)(_Actor).remote() for _ in range(workers)]

@@ -8,8 +8,6 @@ import tempfile
 import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import ProcessPoolExecutor
-from itertools import pairwise
-from statistics import fmean
 from typing import Any
 
 import torch
@@ -49,25 +47,30 @@ def compare(ours: Figures, peer: Figures, peer_name: str, unit: str = "seconds p
     }
 
 
-def _after_warm_up(ends: list[float]) -> float:
-    return fmean(later - earlier for earlier, later in pairwise(ends))
+def _mean_gap(moments: list[float]) -> float:
+    return (moments[-1] - moments[0]) / (len(moments) - 1)
 
 
-def time_steps(steps: Iterable[dict[str, float]]) -> tuple[float, list[dict[str, float]]]:
-    """The mean seconds, and the metrics, of every step but the first."""
-    timed = [(time.perf_counter(), metrics) for metrics in steps]
-    return _after_warm_up([end for end, _ in timed]), [metrics for _, metrics in timed[1:]]
+def time_steps(steps: Iterable[dict[str, float]], warm_up: int) -> tuple[float, list[dict[str, float]]]:
+    """The mean seconds, and the metrics, of the steps after the first `warm_up`."""
+    moments, rows = [time.perf_counter()], []
+    for metrics in steps:
+        moments.append(time.perf_counter())
+        rows.append(metrics)
+    return _mean_gap(moments[warm_up:]), rows[warm_up:]
 
 
-def time_trl(trainer: Any, config: Any, settings: Figures, **inputs: Any) -> tuple[float, list[Figures]]:
+def time_trl(trainer: Any, config: Any, settings: Figures, warm_up: int, **inputs: Any) -> tuple[float, list[Figures]]:
     """The same for a TRL trainer, with all that would slow it on a CPU turned off."""
     from transformers import AutoModelForCausalLM, TrainerCallback
 
-    ends = []
+    moments = []
 
     class Clock(TrainerCallback):
         def on_step_end(self, *_: object, **__: object) -> None:
-            ends.append(time.perf_counter())
+            moments.append(time.perf_counter())
+
+        on_train_begin = on_step_end
 
     model = AutoModelForCausalLM.from_pretrained(locate(MODEL), dtype=torch.float32)
     with tempfile.TemporaryDirectory() as folder:
@@ -75,7 +78,7 @@ def time_trl(trainer: Any, config: Any, settings: Figures, **inputs: Any) -> tup
         quiet = {"save_strategy": "no", "report_to": "none", "disable_tqdm": True, "logging_steps": 1}
         built = trainer(model, args=config(folder, **fast, **quiet, **settings), callbacks=[Clock()], **inputs)
         built.train()
-    return _after_warm_up(ends), built.state.log_history[1 : len(ends)]
+    return _mean_gap(moments[warm_up:]), built.state.log_history[warm_up : len(moments) - 1]
 
 
 def word_problem(rng: random.Random) -> tuple[str, str]:

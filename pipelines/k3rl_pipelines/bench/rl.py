@@ -18,7 +18,9 @@ from k3rl.train.policy import Group, PolicyConfig, train_policy
 from k3rl_pipelines.bench.harness import MODEL, SYSTEM, Figures, compare, isolated, time_steps, time_trl, word_problem
 from k3rl_sandbox import SandboxConfig
 
-STEPS, PROBLEMS, SAMPLES, MAX_TOKENS, LR = 3, 2, 8, 192, 1e-6  # the first step warms up
+STEPS, PROBLEMS, SAMPLES, MAX_TOKENS, LR = 2, 2, 8, 192, 1e-6
+WARM_UP = 0  # a step takes about a minute, so what the first one sets up hardly shows
+MICRO_BATCH = 4  # TRL is slower with all 16 at once, and with its continuous batching
 QUESTIONS = [word_problem(random.Random(n))[0] for n in range(STEPS * PROBLEMS)]
 
 
@@ -47,12 +49,12 @@ def _k3rl() -> Figures:
         pairs = (pair for group in groups for pair in zip(group, group_advantages([e.score for e in group])))
         return [torch.full((episode.trajectory.generated_tokens,), gain) for episode, gain in pairs], {}
 
-    seconds, steps = time_steps(train_policy(model, runner, problems, advantages, config))
+    seconds, steps = time_steps(train_policy(model, runner, problems, advantages, config), WARM_UP)
     kept = "mean_tokens", "rollout_seconds", "update_seconds", "logprob_gap_max"
     return {"seconds": seconds} | {name: fmean(step[name] for step in steps) for name in kept}
 
 
-def _trl(micro_batch: int = 4, **changes: Any) -> Figures:
+def _trl() -> Figures:
     from datasets import Dataset
     from trl import GRPOConfig, GRPOTrainer
 
@@ -61,8 +63,8 @@ def _trl(micro_batch: int = 4, **changes: Any) -> Figures:
 
     settings = {
         "max_steps": STEPS,
-        "per_device_train_batch_size": micro_batch,
-        "gradient_accumulation_steps": PROBLEMS * SAMPLES // micro_batch,
+        "per_device_train_batch_size": MICRO_BATCH,
+        "gradient_accumulation_steps": PROBLEMS * SAMPLES // MICRO_BATCH,
         "num_generations": SAMPLES,
         "max_completion_length": MAX_TOKENS,
         "learning_rate": LR,
@@ -71,7 +73,7 @@ def _trl(micro_batch: int = 4, **changes: Any) -> Figures:
         "pad_to_multiple_of": None,
     }
     prompts = Dataset.from_list([{"prompt": [SYSTEM, {"role": "user", "content": q}]} for q in QUESTIONS])
-    seconds, steps = time_trl(GRPOTrainer, GRPOConfig, settings | changes, reward_funcs=reward, train_dataset=prompts)
+    seconds, steps = time_trl(GRPOTrainer, GRPOConfig, settings, WARM_UP, reward_funcs=reward, train_dataset=prompts)
     return {"seconds": seconds, "mean_tokens": fmean(step["completions/mean_length"] for step in steps)}
 
 

@@ -9,7 +9,7 @@ from k3rl.optim.optimizer import OptimizerConfig
 from k3rl.train.trainer import Trainer, TrainerConfig
 from k3rl_pipelines.bench.harness import MODEL, SYSTEM, Figures, compare, isolated, time_steps, time_trl, word_problem
 
-STEPS, BATCH, LR = 3, 8, 1e-5  # the first step warms up
+STEPS, WARM_UP, BATCH, LR = 3, 1, 8, 1e-5
 PAIRS = [word_problem(random.Random(n)) for n in range(STEPS * BATCH)]
 #: TRL is timed in each of these, and its fastest counts.
 TRL_LAYOUTS: dict[str, Figures] = {
@@ -24,10 +24,11 @@ def _k3rl() -> Figures:
     data = [render(chat, Conversation([Message("user", q), Message("assistant", a)])) for q, a in PAIRS]
     trainer = Trainer(load_model(MODEL), TrainerConfig(optimizer=OptimizerConfig(name="adamw", lr=LR)), STEPS)
     batches = (data[step * BATCH : (step + 1) * BATCH] for step in range(STEPS))
-    seconds, steps = time_steps(
+    updates = (
         trainer.update(step, batch, lambda logprobs, _: -logprobs, sum(s.loss_tokens for s in batch))[1]
         for step, batch in enumerate(batches)
     )
+    seconds, steps = time_steps(updates, WARM_UP)
     return {"seconds": seconds, "loss": fmean(step["loss"] for step in steps)}
 
 
@@ -47,7 +48,7 @@ def _trl(layout: str) -> Figures:
         "train_sampling_strategy": "sequential",
     }
     seconds, steps = time_trl(
-        SFTTrainer, SFTConfig, settings | TRL_LAYOUTS[layout], train_dataset=Dataset.from_list(rows)
+        SFTTrainer, SFTConfig, settings | TRL_LAYOUTS[layout], WARM_UP, train_dataset=Dataset.from_list(rows)
     )
     return {"seconds": seconds, "loss": fmean(step["loss"] for step in steps), "layout": layout}
 

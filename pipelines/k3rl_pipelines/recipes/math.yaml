@@ -13,7 +13,7 @@ rollout: {max_tokens: 160}
 synth: {tasks: 200}
 
 sft:
-  steps: 20
+  steps: 16
   batch_tokens: 1000
   optimizer: {lr: 3.0e-4}
 
