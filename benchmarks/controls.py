@@ -1,6 +1,6 @@
 """Controls for a finished run of `tiny`: would its gains have come anyway?
 
-python benchmarks/controls.py runs/learning/seed0
+python benchmarks/controls.py runs/learning/seed0 [WORKERS]
 """
 
 import json
@@ -59,16 +59,17 @@ def branch(run: Path, name: str, copies: dict[str, str], *settings: str) -> Path
 
 def main() -> None:
     run = Path(sys.argv[1]).resolve()
-    report, seed = (
-        json.loads((run / "report.json").read_text()),
-        json.loads((run / "run.json").read_text())["settings"]["seed"],
-    )
+    report = json.loads((run / "report.json").read_text())
+    seed = json.loads((run / "run.json").read_text())["settings"]["seed"]
     sft, rl = report["stages"]["sft"], report["stages"]["rl"]
 
+    workers = int(sys.argv[2]) if len(sys.argv) > 2 else 2
+    common = f"seed={seed}", f"placement.workers={workers}", "placement.threads=1", "tracking.enabled=false"
+
     rotated = {f"rl/{domain}": f"rl/{DOMAINS[n - 1]}" for n, domain in enumerate(DOMAINS)}
-    wrong = branch(run, "wrong-teachers", {"sft": "sft", **rotated}, "--only", "distill", f"seed={seed}")
+    wrong = branch(run, "wrong-teachers", {"sft": "sft", **rotated}, "--only", "distill", *common)
     steps = math.ceil(sft["steps"] * rl["seconds"] / sft["seconds"])
-    more = [f"seed={seed}", f"model.path={run / 'sft/model'}", f"sft.steps={steps}", "sft.optimizer.lr=1e-3"]
+    more = [*common, f"model.path={run / 'sft/model'}", f"sft.steps={steps}", "sft.optimizer.lr=1e-3"]
     longer = branch(run, "more-sft", {"synth": "synth"}, "--only", "sft", *more)
 
     models = {
@@ -81,7 +82,7 @@ def main() -> None:
         "max experts": report["eval"]["experts"],
         "student": report["eval"]["student"],
     }
-    with ProcessPoolExecutor(2, get_context("spawn")) as pool:
+    with ProcessPoolExecutor(workers, get_context("spawn")) as pool:
         pending = {
             (name, d): pool.submit(max_effort_cell, run, seed, d, *model)
             for name, model in models.items()

@@ -30,4 +30,4 @@ distill:
   problems: 12
   optimizer: {lr: 5.0e-5}
 
-eval: {tasks: 50}
+eval: {tasks: 32}

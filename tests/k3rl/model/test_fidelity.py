@@ -125,10 +125,9 @@ def test_gradients_match_the_plain_references(tmp_path):
     model(ids[None]).logits.square().sum().backward()
     for weight in model.parameters():
         weight.data = torch.zeros_like(weight) if weight.grad is None else weight.grad
-    checked = [(x, leaves[name].grad) for name, x in release.named_tensors(model) if leaves[name].grad is not None]
-    assert len(leaves) - len(checked) == 4  # two router biases, and layer 0's first mix, which has nothing to mix
-    for actual, expected in checked:
-        assert_close(actual, expected, 1e-3)
+    for name, actual in release.named_tensors(model):
+        if not name.endswith("e_score_correction_bias"):  # an expert that no token chose has no gradient
+            assert_close(actual, torch.zeros_like(actual) if leaves[name].grad is None else leaves[name].grad, 1e-3)
 
 
 def test_bfloat16_stays_near_float32(shared, expected):
