@@ -153,7 +153,7 @@ class Worker:
         before, sft = previous_effort(effort), self.run.model("sft")
         model = self.bench.open_to_train(self.run.model(f"rl/{domain}/{before}") if before else sft, adapter=True)
         steps = self.expert(domain, effort).train(model, self.bench.runner(model, load_chat(sft)))
-        result = self._train(steps, self.recipe.rl.steps_of(effort))
+        result = self._train(steps, self.recipe.rl.steps)
         self.bench.save(model, self.run.model(self._job), base=sft)
         return result
 

@@ -37,7 +37,7 @@ def _curves(recipe: Recipe, run: RunDirectory) -> Figure:
         for domain in recipe.domains:
             axes.plot(_series(run, [f"rl/{domain}/{e}" for e in EFFORTS], metric), label=domain, linewidth=1)
         for n in (1, 2):
-            axes.axvline(sum(map(recipe.rl.steps_of, EFFORTS[:n])) - 0.5, color="#bbbbbb", linewidth=0.8)
+            axes.axvline(n * recipe.rl.steps - 0.5, color="#bbbbbb", linewidth=0.8)
         axes.set(title=f"{title}: max | high | low")
     success.legend(frameon=False)
     for axes in figure.axes:

@@ -1,7 +1,6 @@
 """RL of one expert: a domain at an effort."""
 
 import logging
-import math
 import random
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -39,22 +38,10 @@ class Multipliers(Settings):
         return self
 
 
-class StepFactors(Settings):
-    """Each expert's steps, as a multiple of `rl.steps`. Max learns the task; the others only shorten it."""
-
-    max: float = Field(default=1.0, gt=0)
-    high: float = Field(default=1.0, gt=0)
-    low: float = Field(default=1.0, gt=0)
-
-
 class RlConfig(PolicyConfig):
     samples: int = Field(default=8, ge=2)
     multipliers: Multipliers = Multipliers()
-    step_factors: StepFactors = StepFactors()
     anneal: float = Field(default=0.3, ge=0, le=1)  # the share of an expert's steps over which its budget shrinks
-
-    def steps_of(self, effort: Effort) -> int:
-        return math.ceil(self.steps * getattr(self.step_factors, effort))
 
 
 def previous_effort(effort: Effort) -> Effort | None:
@@ -77,8 +64,8 @@ class Expert:
     seed: int
 
     def train(self, model: LanguageModel, runner: Runner) -> Iterator[Metrics]:
-        config, warned = self.config.model_copy(update={"steps": self.config.steps_of(self.effort)}), False
-        for metrics in train_policy(model, runner, self.problems, self.advantages, config):
+        warned = False
+        for metrics in train_policy(model, runner, self.problems, self.advantages, self.config):
             if metrics["over_budget"] > 0.95 and not warned:
                 warned = True
                 _log.warning(
@@ -99,7 +86,7 @@ class Expert:
 
     def multiplier(self, step: int) -> float:
         start, end = (getattr(self.config.multipliers, e) for e in (previous_effort(self.effort) or "max", self.effort))
-        return annealed_multiplier(step, self.config.steps_of(self.effort), start, end, self.config.anneal)
+        return annealed_multiplier(step, self.config.steps, start, end, self.config.anneal)
 
     @cached_property
     def _base_budgets(self) -> dict[str, int]:

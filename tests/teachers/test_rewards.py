@@ -71,12 +71,11 @@ def test_each_epoch_visits_every_problem_once():
 
 
 def test_when_all_are_over_budget_the_run_warns_and_the_weights_stay(caplog):
-    config = RlConfig(steps=2, step_factors={"max": 1.5}, problems=1, samples=2)
-    expert = Expert("d", "max", SayYes(), [(Task("?"), 1)], config, 0)
+    expert = Expert("d", "max", SayYes(), [(Task("?"), 1)], RlConfig(steps=2, problems=1, samples=2), 0)
     model = small_model(vocab_size=260)
     with caplog.at_level(logging.WARNING):
         steps = list(expert.train(model, scripted_runner(lambda _: say("yes", 5), {"d": SayYes()})))
-    assert caplog.text.count("over budget") == 1 and [step["logprob_gap_max"] > 0 for step in steps] == [True] * 3
+    assert caplog.text.count("over budget") == 1 and all(step["logprob_gap_max"] > 0 for step in steps)
     torch.testing.assert_close(model.state_dict(), small_model(vocab_size=260).state_dict(), rtol=0, atol=0)
 
 

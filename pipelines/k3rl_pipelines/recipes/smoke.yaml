@@ -4,6 +4,6 @@ extends: tiny
 synth: {tasks: 24}
 sft: {steps: 80, batch_tokens: 1000}
 budgets: {problems: 4, samples: 2}
-rl: {steps: 2, step_factors: {max: 1, high: 1, low: 1}, problems: 2, samples: 4}
+rl: {steps: 2, problems: 2, samples: 4}
 distill: {steps: 2, problems: 9}
 eval: {tasks: 4}

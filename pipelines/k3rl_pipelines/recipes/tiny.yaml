@@ -42,13 +42,12 @@ sft:
 budgets: {problems: 80, samples: 8}
 
 rl:
-  steps: 18
-  step_factors: {max: 1.6, high: 0.7, low: 0.8}
-  problems: 6
+  steps: 20
+  problems: 4
   samples: 8
   multipliers: {max: 1.5, high: 0.85, low: 0.63}
   micro_batch_tokens: 4096
-  optimizer: {lr: 1.0e-3}
+  optimizer: {lr: 5.0e-4}
 
 distill:
   steps: 45
