@@ -50,9 +50,9 @@ rl:
   optimizer: {lr: 5.0e-4}
 
 distill:
-  steps: 45
+  steps: 60
   problems: 54
   micro_batch_tokens: 4096
-  optimizer: {lr: 5.0e-4, final_lr: 0}
+  optimizer: {lr: 1.0e-3, final_lr: 0}
 
 eval: {tasks: 300}
