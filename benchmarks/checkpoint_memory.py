@@ -40,6 +40,8 @@ def make(folder: Path) -> None:
 
 
 def measure(folder: Path) -> str:
+    with torch.device("meta"):  # its first use imports a part of torch, which is not the checkpoint's cost
+        K3Model(load_recipe("tiny").model.k3).to_empty(device="cpu")
     model, loading = growth_mib(lambda: load_model(folder / "in"))  # in FP32, so both directions convert
     own = sum(x.nbytes for x in model.state_dict().values()) / 2**20
     _, saving = growth_mib(lambda: save_model(model, folder / "out"))

@@ -1,5 +1,6 @@
 """LoRA adapters over a frozen base, through peft and in its file format."""
 
+import warnings
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -35,7 +36,9 @@ def add_adapter(model: LanguageModel, rank: int, alpha: float, seed: int) -> Non
 
 
 def _inject(model: LanguageModel, config: Any, name: str) -> None:
-    peft.inject_adapter_in_model(config, _host(model), name)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Already found a `peft_config`")  # the teachers share a base on purpose
+        peft.inject_adapter_in_model(config, _host(model), name)
     for layer in _layers(model).values():  # small updates would vanish in BF16
         for factors in layer.lora_A, layer.lora_B:
             factors.float()
