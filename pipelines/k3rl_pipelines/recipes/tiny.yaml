@@ -34,7 +34,7 @@ rollout: {max_tokens: 256}
 synth: {tasks: 2000}
 
 sft:
-  steps: 1100
+  steps: 1300
   batch_tokens: 2200
   micro_batch_tokens: 4096
   optimizer: {lr: 4.0e-3, final_lr: 0}
@@ -42,7 +42,7 @@ sft:
 budgets: {problems: 80, samples: 8}
 
 rl:
-  steps: 20
+  steps: 24
   problems: 4
   samples: 8
   multipliers: {max: 1.5, high: 0.85, low: 0.63}
