@@ -12,7 +12,7 @@ from k3rl.env import Environment, State
 from k3rl.rollout import Ending, Episode
 from k3rl.seeds import derive
 from k3rl.settings import Settings
-from k3rl_sandbox import SandboxConfig
+from k3rl_sandbox import Sandboxes
 
 
 class SynthesisConfig(Settings):
@@ -27,7 +27,7 @@ def plan_episodes(environment: Environment, domain: str, count: int, seed: int) 
 def play_demonstrations(
     environment: Environment,
     episodes: Sequence[Episode],
-    sandboxes: SandboxConfig,
+    sandboxes: Sandboxes,
     on_finish: Callable[[Episode], object] = lambda episode: None,
 ) -> None:
     """Play and score each episode that the environment can demonstrate. The others stay unplayed."""

@@ -1,10 +1,12 @@
 import os
+import shutil
 from pathlib import Path
 
 import pytest
 import torch
 from hypothesis import settings
 
+pytest.register_assert_rewrite("conformance")
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when triton is first imported
 settings.register_profile("quick", deadline=None, derandomize=True, max_examples=40, database=None)
@@ -43,3 +45,10 @@ def device(request, monkeypatch):
     monkeypatch.setenv("K3RL_KERNELS", request.param)
     with torch.device("cuda" if torch.cuda.is_available() else "cpu") as chosen:
         yield chosen
+
+
+@pytest.fixture(scope="session")
+def microvms():
+    """Skips without the host's programs. With them, the image is built once and cached."""
+    if missing := [name for name in ("qemu-system-x86_64", "mmdebstrap", "sqfstar") if not shutil.which(name)]:
+        pytest.skip(f"microVMs need {', '.join(missing)}")

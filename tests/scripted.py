@@ -5,7 +5,7 @@ from k3rl.chat.vocabulary import JsonVocabulary
 from k3rl.chat.xtml import SHORT, Xtml
 from k3rl.engine import Completion, Finish
 from k3rl.rollout import RolloutConfig, Runner
-from k3rl_sandbox import SandboxConfig
+from k3rl_sandbox import Sandboxes
 
 CHAT = Xtml(JsonVocabulary(train_chat([], 260)[0]["tokenizer.json"].decode()), SHORT)
 
@@ -42,4 +42,4 @@ class ScriptedEngine:
 
 def scripted_runner(script, environments, **settings):
     config = RolloutConfig(**{"max_tokens": 2000} | settings)
-    return Runner(ScriptedEngine(script), CHAT, environments, config, SandboxConfig())
+    return Runner(ScriptedEngine(script), CHAT, environments, config, Sandboxes())

@@ -14,7 +14,7 @@ from k3rl.chat.messages import Effort, Message
 from k3rl.env.tools import Tool
 from k3rl.errors import InputError
 from k3rl.seeds import derive
-from k3rl_sandbox import Sandbox, SandboxConfig
+from k3rl_sandbox import Sandbox, Sandboxes
 
 Split = Literal["train", "eval"]
 _HELD_OUT_ONE_IN = 8
@@ -38,7 +38,7 @@ class State:
     """One episode's world. Keep anything that must last between turns in `data`, as JSON, or in the sandbox."""
 
     task: Task
-    sandboxes: SandboxConfig  # `await state.sandboxes.start()` gives a fresh one, for a verifier
+    sandboxes: Sandboxes  # `await state.sandboxes.start()` gives a fresh one, for a verifier
     data: dict[str, Any] = field(default_factory=dict)
     box: Sandbox | None = None
 

@@ -14,7 +14,7 @@ from k3rl.env import Environment, State
 from k3rl.errors import RunError
 from k3rl.rollout.episode import Ending, Episode
 from k3rl.settings import Settings
-from k3rl_sandbox import SandboxConfig, SandboxError
+from k3rl_sandbox import SandboxError, Sandboxes
 
 
 class RolloutConfig(Settings):
@@ -42,7 +42,7 @@ class Runner:
     chat: ChatFormat
     environments: Mapping[str, Environment]
     config: RolloutConfig
-    sandboxes: SandboxConfig
+    sandboxes: Sandboxes
     deterministic: bool = False
 
     def run(

@@ -17,13 +17,13 @@ from k3rl_envs.registry import DataConfig, load_environment
 from k3rl_envs.verifiers.code import verify_code
 from k3rl_envs.verifiers.math import verify_math
 from k3rl_pipelines.preflight import check_sandbox
-from k3rl_sandbox import SandboxConfig
+from k3rl_sandbox import Sandboxes
 
 
 def evaluate(
     path: str, env: str, effort: Effort, n: int, seed: int, temperature: float, max_tokens: int, data: Path | None
 ) -> dict[str, Any]:
-    environment, sandboxes = load_environment(env, DataConfig(eval=data)), SandboxConfig()
+    environment, sandboxes = load_environment(env, DataConfig(eval=data)), Sandboxes()
     if environment.needs_sandbox:
         check_sandbox(sandboxes)
     tune_process(available_cores())
@@ -45,5 +45,5 @@ def verify(kind: str, file: Path) -> Iterator[float]:
     rows = [(row.fields["response"], row.fields[against]) for row in read_rows(file, ("response", against))]
     if kind == "math":
         return (verify_math(response, answer) for response, answer in rows)
-    check_sandbox(sandboxes := SandboxConfig())
+    check_sandbox(sandboxes := Sandboxes())
     return (asyncio.run(verify_code(response, tests, sandboxes)) for response, tests in rows)

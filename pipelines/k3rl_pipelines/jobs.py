@@ -91,7 +91,7 @@ class Worker:
         own = {name: team.share(episodes) for name, episodes in planned.items()}
         count = self._counter(sum(map(len, own.values())))
         for name, episodes in own.items():
-            synthesis.play_demonstrations(bench.environments[name], episodes, recipe.sandbox, count)
+            synthesis.play_demonstrations(bench.environments[name], episodes, bench.sandboxes, count)
         episodes = [episode for part in own.values() for episode in part]
         if (unplayed := [episode for episode in episodes if not episode.ending]) and recipe.model.path:
             bench.runner(bench.open(recipe.model.path), load_chat(recipe.model.path)).run(unplayed, on_finish=count)

@@ -17,7 +17,7 @@ from k3rl.model.shards import Shards
 from k3rl_envs.math import Math
 from k3rl_envs.registry import load_environment
 from k3rl_pipelines.recipe import Recipe
-from k3rl_sandbox import SandboxConfig, SandboxUnavailable
+from k3rl_sandbox import Sandboxes, SandboxUnavailable
 
 _log = logging.getLogger(__name__)
 
@@ -32,9 +32,9 @@ def identity(recipe: Recipe) -> dict[str, Any]:
     return settings
 
 
-def check_sandbox(config: SandboxConfig) -> None:
+def check_sandbox(sandboxes: Sandboxes) -> None:
     async def try_one() -> None:
-        await (await config.start()).close()
+        await (await sandboxes.start()).close()
 
     try:
         asyncio.run(try_one())

@@ -14,6 +14,7 @@ from k3rl_pipelines.recipe import Recipe
 from k3rl_pipelines.report import build_report, write_report
 from k3rl_pipelines.rundir import RunDirectory
 from k3rl_pipelines.stages import Job, all_jobs
+from k3rl_sandbox import Sandboxes
 
 
 def _unfinished(recipe: Recipe, run: RunDirectory, stages: list[str]) -> list[Job]:
@@ -51,7 +52,7 @@ def run_recipe(recipe: Recipe, out: Path, stages: list[str], console: Console) -
     run.check(settings)
     if _unfinished(recipe, run, stages):
         if needs_sandbox:
-            preflight.check_sandbox(recipe.sandbox)
+            preflight.check_sandbox(Sandboxes(recipe.sandbox))
         preflight.check_model(recipe)
     with run.open(settings):
         if jobs := _unfinished(recipe, run, stages):

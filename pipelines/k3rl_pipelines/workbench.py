@@ -21,11 +21,13 @@ from k3rl.rollout import Runner
 from k3rl.seeds import derive
 from k3rl_envs.registry import load_environment
 from k3rl_pipelines.recipe import Recipe
+from k3rl_sandbox import Sandboxes
 
 
 class Workbench:
     def __init__(self, recipe: Recipe) -> None:
         self.recipe, self.device = recipe, torch.device(recipe.placement.device)
+        self.sandboxes = Sandboxes(recipe.sandbox)
         self._dtype = getattr(torch, recipe.model.dtype)
 
     @cached_property
@@ -91,4 +93,4 @@ class Workbench:
         context = min(recipe.rollout.max_context, model.context_length)
         config = recipe.rollout.model_copy(update={"max_context": context})
         engine = BuiltinEngine(model, recipe.engine)
-        return Runner(engine, chat, self.environments, config, recipe.sandbox, recipe.deterministic)
+        return Runner(engine, chat, self.environments, config, self.sandboxes, recipe.deterministic)

@@ -1,25 +1,61 @@
-"""The choice of back end."""
+"""The settings of a sandbox."""
 
-from typing import Literal
+from pathlib import Path
+from typing import Annotated, Literal
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field, StringConstraints
 
-from k3rl_sandbox.bubblewrap import Bubblewrap
-from k3rl_sandbox.protocol import Limits, Sandbox
-
-Backend = Literal["bubblewrap"]
+Backend = Literal["bubblewrap", "qemu", "firecracker", "e2b"]
 
 
-class SandboxConfig(BaseModel):
+class _Settings(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
+
+class Limits(_Settings):
+    memory_mib: int = Field(default=1024, ge=32)
+    disk_mib: int = Field(default=256, ge=1)
+    processes: int = Field(default=64, ge=4)
+    output_kib: int = Field(default=1024, ge=1)  # of each stream; more ends the command
+
+
+class Image(_Settings):
+    """What a microVM's root holds: Debian with `packages`, or else an OCI image; and `files` over either."""
+
+    packages: tuple[Annotated[str, StringConstraints(pattern=r"^[a-z0-9][a-z0-9+.-]+$")], ...] = ()
+    files: Path | None = None  # a folder whose content is laid over /
+    oci: str | None = None
+    mirror: str | None = None  # of Debian
+
+
+class QemuConfig(_Settings):
+    accelerator: Literal["auto", "kvm", "tcg"] = "auto"
+
+
+class FirecrackerConfig(_Settings):
+    binary: str = "firecracker"
+
+
+class E2bConfig(_Settings):
+    template: str = "base"
+
+
+class PoolConfig(_Settings):
+    awake: int | None = Field(default=None, ge=1)  # sandboxes on a node; by default from its cores and memory
+    park_after: float = Field(default=30, gt=0)  # idle seconds
+
+
+class SandboxConfig(_Settings):
     backend: Backend = "bubblewrap"
     limits: Limits = Limits()
+    network: bool = False
+    image: Image = Image()
+    qemu: QemuConfig = QemuConfig()
+    firecracker: FirecrackerConfig = FirecrackerConfig()
+    e2b: E2bConfig = E2bConfig()
+    pool: PoolConfig = PoolConfig()
 
-    async def start(self) -> Sandbox:
-        """Start a sandbox, or raise `SandboxUnavailable`. Nothing ever runs on the host instead."""
-        return Bubblewrap(self.limits)
-
-
-async def start(backend: Backend = "bubblewrap", *, limits: Limits | None = None) -> Sandbox:
-    return await SandboxConfig(backend=backend, limits=limits or Limits()).start()
+    @property
+    def keeps_processes(self) -> bool:
+        """Whether processes outlive their command, and snapshots hold them."""
+        return self.backend != "bubblewrap"

@@ -1,13 +1,16 @@
-"""Running one host process under limits on time and output."""
+"""Running processes on the host."""
 
 import asyncio
 import contextlib
 import os
 import signal
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from k3rl_sandbox.protocol import SandboxError
+
+_SLICE = 0.25  # seconds
 
 
 @dataclass
@@ -19,8 +22,24 @@ class Outcome:
     truncated: bool = False
 
 
-async def run_process(argv: Sequence[str], stdin: bytes, timeout: float, output_limit: int) -> Outcome:
-    pipe, outcome = asyncio.subprocess.PIPE, Outcome()
+async def ends_within(
+    future: asyncio.Future[Any], seconds: float, between: Callable[[], Awaitable[None]] | None = None
+) -> bool:
+    """Time is counted in slices, so that a stall of this event loop is not charged to what is awaited."""
+    while seconds > 0:
+        if (await asyncio.wait([future], timeout=min(seconds, _SLICE)))[0]:
+            return True
+        seconds -= _SLICE
+        if between:
+            await between()
+    return future.done()
+
+
+async def run_process(
+    argv: Sequence[str], stdin: bytes, timeout: float, output_limit: int, excess: Callable[[int], str | None]
+) -> Outcome:
+    """`excess(pid)` is asked now and then. If it names a limit, the process ends with that on its stderr."""
+    pipe, outcome, notes = asyncio.subprocess.PIPE, Outcome(), list[str]()
     try:
         process = await asyncio.create_subprocess_exec(
             *argv, stdin=pipe, stdout=pipe, stderr=pipe, env={}, cwd="/", start_new_session=True
@@ -41,20 +60,20 @@ async def run_process(argv: Sequence[str], stdin: bytes, timeout: float, output_
                 outcome.truncated = True
                 kill()
 
+    async def watch() -> None:
+        if not notes and (limit := await asyncio.to_thread(excess, process.pid)):
+            notes.append(f"Killed: over the limit of {limit}.\n")
+            kill()
+
     assert process.stdin and process.stdout and process.stderr
     process.stdin.write(stdin)
     process.stdin.close()
     ended = asyncio.gather(drain(process.stdout, outcome.stdout), drain(process.stderr, outcome.stderr), process.wait())
     try:
-        # Time is counted in slices, so a stall of this event loop is not charged to the command.
-        slices = max(1, round(timeout / 0.25))
-        for _ in range(slices):
-            if (await asyncio.wait([ended], timeout=timeout / slices))[0]:
-                break
-        else:
-            outcome.timed_out = True
+        outcome.timed_out = not await ends_within(ended, timeout, watch)
     finally:
         kill()
         *_, code = await ended
+    outcome.stderr += "".join(notes).encode()
     outcome.exit_code = 128 - code if code < 0 else code
     return outcome

@@ -8,14 +8,14 @@ import pytest
 from k3rl import InputError, Message, State, ToolCall
 from k3rl.synthesis import plan_episodes, play_demonstrations
 from k3rl_envs.registry import GENERATED, DataConfig, load_environment
-from k3rl_sandbox import SandboxConfig
+from k3rl_sandbox import Sandboxes
 
 families = pytest.mark.parametrize("name", GENERATED)
 
 
 def played(environment, count):
     episodes = plan_episodes(environment, "d", count, seed=0)
-    play_demonstrations(environment, episodes, SandboxConfig())
+    play_demonstrations(environment, episodes, Sandboxes())
     return episodes
 
 
@@ -56,7 +56,7 @@ def test_the_chains_answer_is_what_its_prompt_says():
 def test_the_agent_must_write_its_answer_and_survives_bad_paths():
     async def attempt():
         environment = GENERATED["tiny/agent"]()
-        state = State(next(environment.tasks("eval", 0)), SandboxConfig())
+        state = State(next(environment.tasks("eval", 0)), Sandboxes())
         await environment.reset(state)
         calls = [ToolCall("read", {"paths": path}) for path in ("zz", "..", "\0", "x" * 300, "/")]
         results = await environment.step(state, Message("assistant", tool_calls=calls))

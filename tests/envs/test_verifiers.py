@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from k3rl_envs.verifiers import code_runner, symbolic
 from k3rl_envs.verifiers.code import verify_code
 from k3rl_envs.verifiers.math import verify_math
-from k3rl_sandbox import SandboxConfig
+from k3rl_sandbox import Sandboxes
 
 TESTS = "assert abs(half(3) - 1.5) < 1e-9\ntry:\n    half('x')\nexcept TypeError:\n    pass\nelse:\n    assert False\n"
 RIGHT = "def half(x):\n    return x / 2\n"
@@ -19,7 +19,7 @@ def rows(path):
 
 
 def run_code(response, tests=TESTS, timeout=10):
-    return asyncio.run(verify_code(response, tests, SandboxConfig(), timeout))
+    return asyncio.run(verify_code(response, tests, Sandboxes(), timeout))
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from k3rl.optim.optimizer import OptimizerConfig
 from k3rl.rollout import RolloutConfig, Runner
 from k3rl.train import scoring
 from k3rl.trajectory import Segment
-from k3rl_sandbox import SandboxConfig
+from k3rl_sandbox import Sandboxes
 from k3rl_teachers.budgets import BudgetConfig, annealed_multiplier, budgeted_reward, measure_budgets
 from k3rl_teachers.distill import DistillConfig, distillation_reward, train_student
 from k3rl_teachers.experts import Expert, RlConfig
@@ -127,7 +127,7 @@ class Fixed(SayYes):
 
 
 def real_runner(model, environments):
-    return Runner(BuiltinEngine(model, EngineConfig()), OneToken(), environments, RolloutConfig(), SandboxConfig())
+    return Runner(BuiltinEngine(model, EngineConfig()), OneToken(), environments, RolloutConfig(), Sandboxes())
 
 
 def test_rl_raises_the_probability_of_what_is_rewarded():

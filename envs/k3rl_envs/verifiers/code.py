@@ -7,7 +7,7 @@ import secrets
 import shlex
 from pathlib import Path
 
-from k3rl_sandbox import SandboxConfig, SandboxError
+from k3rl_sandbox import SandboxError, Sandboxes
 
 _FENCE = re.compile(r"^```[ \t]*(?:python3?|py)?[ \t]*\r?\n(.*?)^```", re.DOTALL | re.MULTILINE | re.IGNORECASE)
 
@@ -25,7 +25,7 @@ def extract_code(response: str) -> str:
     return (defining or blocks or [response])[-1]
 
 
-async def verify_code(response: str, tests: str, sandboxes: SandboxConfig, timeout: float = 10) -> float:
+async def verify_code(response: str, tests: str, sandboxes: Sandboxes, timeout: float = 10) -> float:
     """1 if `tests` runs to its end using the response's names. Raises `SandboxError` if it could not be tried."""
     secret = secrets.token_hex(16)
     box = await sandboxes.start()

@@ -16,7 +16,7 @@ from k3rl.rollout import Episode, RolloutConfig, Runner
 from k3rl.train.objective import group_advantages
 from k3rl.train.policy import Group, PolicyConfig, train_policy
 from k3rl_pipelines.bench.harness import MODEL, SYSTEM, Figures, compare, isolated, time_steps, time_trl, word_problem
-from k3rl_sandbox import SandboxConfig
+from k3rl_sandbox import Sandboxes
 
 STEPS, PROBLEMS, SAMPLES, MAX_TOKENS, LR = 2, 2, 8, 192, 1e-6
 WARM_UP = 0  # a step takes about a minute, so what the first one sets up hardly shows
@@ -36,9 +36,7 @@ class _Toss(Environment):
 
 def _k3rl() -> Figures:
     model, rollout = load_model(MODEL), RolloutConfig(max_tokens=MAX_TOKENS)
-    runner = Runner(
-        BuiltinEngine(model, EngineConfig()), load_chat(MODEL), {"bench": _Toss()}, rollout, SandboxConfig()
-    )
+    runner = Runner(BuiltinEngine(model, EngineConfig()), load_chat(MODEL), {"bench": _Toss()}, rollout, Sandboxes())
     config = PolicyConfig(steps=STEPS, optimizer=OptimizerConfig(name="adamw", lr=LR), skip_zero_advantage=False)
 
     def problems(step: int) -> list[Group]:

@@ -1,0 +1,198 @@
+"""A bubblewrap sandbox. /work and /tmp last between commands; processes do not."""
+
+import asyncio
+import errno
+import os
+import shlex
+import stat
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from k3rl_sandbox import snapshots
+from k3rl_sandbox.bubblewrap import usage
+from k3rl_sandbox.bubblewrap.launcher import NETWORK, find_launcher
+from k3rl_sandbox.config import SandboxConfig
+from k3rl_sandbox.process import Outcome, run_process
+from k3rl_sandbox.protocol import UNRUNNABLE, Result, SandboxError, SandboxUnavailable, is_runnable
+from k3rl_sandbox.scratch import Scratch
+
+_WRITABLE = ("work", "tmp")
+_ARCHIVE = "files.tar"
+_STARTED = b"\x01"  # the first byte on stderr, which tells a command's failure from bubblewrap's own
+
+
+class Bubblewrap:
+    def __init__(self, config: SandboxConfig) -> None:
+        self._config, self._limits, self._launcher = config, config.limits, find_launcher()
+        self._scratch = Scratch()
+        self._root, self._disk = self._scratch.path, config.limits.disk_mib * 2**20
+        try:
+            for name in _WRITABLE:
+                (self._root / name).mkdir()
+            for name in ("", *_WRITABLE):
+                self._launcher.hand_over(self._root / name)
+        except OSError as error:
+            raise SandboxError(f"A sandbox's folder could not be made: {error}") from error
+        self._commands: set[asyncio.Task[Outcome]] = set()
+        self._used: int | None = 0  # bytes of disk, at most; None if they must be counted
+        self._quiet = asyncio.Lock()  # held while no command may start
+
+    async def run(self, command: str, timeout: float = 60, stdin: bytes = b"", *, id: str | None = None) -> Result:
+        if not is_runnable(command):
+            return UNRUNNABLE
+        done = await self._run(command, timeout, stdin, self._limits.output_kib * 2**10)
+        stdout, stderr = (stream.decode(errors="replace") for stream in (done.stdout, done.stderr))
+        return Result(done.exit_code, stdout, stderr, done.timed_out, done.truncated)
+
+    async def read(self, path: str) -> bytes:
+        if (descriptor := self._open_directly(path, os.O_RDONLY)) is not None:
+            with open(descriptor, "rb") as file:  # noqa: PTH123
+                return file.read(os.fstat(descriptor).st_size)
+        quoted = shlex.quote(path)
+        done = await self._run(f"test -e {quoted} || exit 2; test -f {quoted} && cat -- {quoted}", 60, b"", self._disk)
+        if done.exit_code:
+            code = errno.ENOENT if done.exit_code == 2 else errno.EACCES
+            raise OSError(code, os.strerror(code), path)
+        return bytes(done.stdout)
+
+    async def write(self, path: str, data: bytes) -> None:
+        if not await self._reserve(len(data)):
+            raise OSError(errno.ENOSPC, f"Over the sandbox's limit of {self._limits.disk_mib} MiB of disk", path)
+        if (descriptor := self._open_directly(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC)) is not None:
+            try:
+                with open(descriptor, "wb") as file:  # noqa: PTH123
+                    self._launcher.hand_over(descriptor)
+                    file.write(data)
+            except OSError as error:
+                raise SandboxError(f"The host could not store {path}: {error}") from error
+            return
+        parent, quoted = shlex.quote(str(PurePosixPath(path).parent)), shlex.quote(path)
+        done = await self._run(f"mkdir -p -- {parent} && cat > {quoted}", 10, data, 2**10)
+        if done.exit_code:
+            raise OSError(errno.EACCES, done.stderr.decode(errors="replace").strip(), path)
+
+    async def pause(self) -> None:
+        async with self._at_rest():
+            pass
+
+    async def resume(self) -> None:
+        self._check_open()
+
+    async def fork(self) -> "Bubblewrap":
+        async with self._at_rest():
+            twin, folders = Bubblewrap(self._config), [str(self._root / name) for name in _WRITABLE]
+            await asyncio.to_thread(self._launcher.as_owner, ["cp", "-af", "--reflink=auto", *folders, str(twin._root)])
+            twin._used = self._used
+            return twin
+
+    async def snapshot(self, directory: str | Path) -> None:
+        tar = ["tar", "-c", "--sparse", "--format=posix", "-f", "-", "-C", str(self._root), *_WRITABLE]
+        async with self._at_rest():
+            with snapshots.writing(directory, self._config, {}) as folder, (folder / _ARCHIVE).open("wb") as archive:
+                await asyncio.to_thread(self._launcher.as_owner, tar, stdout=archive)
+
+    async def unpack(self, directory: Path) -> None:
+        tar, self._used = ["tar", "-xp", "--no-same-owner", "-f", "-", "-C", str(self._root)], None
+        try:
+            with (directory / _ARCHIVE).open("rb") as archive:
+                await asyncio.to_thread(self._launcher.as_owner, tar, stdin=archive)
+        except (OSError, SandboxError) as error:
+            await self.close()
+            raise SandboxError(f"{directory / _ARCHIVE} could not be unpacked: {error}") from error
+
+    async def close(self) -> None:
+        for command in self._commands:
+            command.cancel()
+        await asyncio.gather(*self._commands, return_exceptions=True)
+        self._scratch.remove()
+
+    def _check_open(self) -> None:
+        if not self._scratch.remove.alive:
+            raise SandboxError("The sandbox is closed.")
+
+    @asynccontextmanager
+    async def _at_rest(self) -> AsyncIterator[None]:
+        async with self._quiet:
+            if self._commands:
+                await asyncio.wait(self._commands)
+            self._check_open()
+            yield
+
+    async def _reserve(self, size: int) -> bool:
+        self._check_open()
+        if self._used is None or self._used + size > self._disk:
+            self._used = await asyncio.to_thread(usage.disk_bytes, self._root)
+        self._used += size
+        return self._used <= self._disk
+
+    def _open_directly(self, path: str, flags: int) -> int | None:
+        """Open a plain file at the top of /work from the host, which saves a process.
+
+        Any other path gives None and is resolved inside the sandbox, where a link cannot reach the host.
+        """
+        self._check_open()
+        if "\0" in path or not 0 < len(path) < 4096:
+            raise OSError(errno.EINVAL, "Not a path", path)
+        if "/" in path or path in (".", ".."):
+            return None
+        try:
+            descriptor = os.open(self._root / "work" / path, flags | os.O_NOFOLLOW | os.O_NONBLOCK, 0o644)
+        except OSError as error:
+            if error.errno in (errno.ELOOP, errno.ENXIO):
+                return None
+            if error.errno in (errno.ENOSPC, errno.EMFILE, errno.EIO) or not (self._root / "work").exists():
+                raise SandboxError(f"The host could not open {path}: {error}") from error
+            raise OSError(error.errno, error.strerror, path) from None
+        if stat.S_ISREG(os.fstat(descriptor).st_mode):
+            return descriptor
+        os.close(descriptor)
+        return None
+
+    def _excess(self, pid: int, disk: int) -> str | None:
+        if usage.memory_bytes(pid) > self._limits.memory_mib * 2**20:
+            return f"{self._limits.memory_mib} MiB of memory"
+        if usage.disk_bytes(self._root) > disk:
+            return f"{self._limits.disk_mib} MiB of disk"
+        return None
+
+    async def _run(self, command: str, timeout: float, stdin: bytes, output_limit: int) -> Outcome:
+        async with self._quiet:
+            full, limits = not await self._reserve(0), self._limits
+            disk = max(self._disk, self._used or 0)
+            argv = [*self._launcher.argv, *(NETWORK if self._config.network else [])]
+            for name in _WRITABLE:
+                argv += ["--bind", str(self._root / name), f"/{name}"]
+            argv += ["--size", str(self._disk), "--tmpfs", "/dev/shm"]
+            argv += ["--remount-ro", "/", "--remount-ro", "/dev", "--chdir", "/work", "prlimit", "--core=0"]
+            argv += [f"--as={limits.memory_mib * 2**20}", f"--nproc={limits.processes}"]
+            argv += [f"--fsize={0 if full else self._disk}"]  # a full sandbox can still read and delete
+            argv += ["sh", "-c", "printf '\\001' >&2; eval \"shift; $1\"", "sh"]
+            argv += [command.encode(errors="replace").decode()]
+            process = run_process(argv, stdin, timeout, output_limit + 1, lambda pid: self._excess(pid, disk))
+            self._commands.add(task := asyncio.create_task(process))
+            task.add_done_callback(self._commands.discard)
+        try:
+            done = await task
+        except asyncio.CancelledError:
+            if (caller := asyncio.current_task()) and not caller.cancelling():
+                raise SandboxError("The sandbox is closed.") from None
+            raise
+        finally:
+            self._used = None
+        if not done.stderr.startswith(_STARTED):
+            raise SandboxError(f"bubblewrap did not start: {done.stderr.decode(errors='replace').strip()}")
+        del done.stderr[:1], done.stdout[output_limit:]
+        return done
+
+
+async def start(config: SandboxConfig) -> Bubblewrap:
+    if config.image.oci or config.image.packages or config.image.files:
+        raise SandboxUnavailable("bubblewrap runs the host's programs and has no image. Use sandbox.backend=qemu.")
+    return Bubblewrap(config)
+
+
+async def restore(config: SandboxConfig, directory: Path, details: dict[str, Any]) -> Bubblewrap:
+    await (box := Bubblewrap(config)).unpack(directory)
+    return box

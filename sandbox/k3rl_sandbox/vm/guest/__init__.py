@@ -1,0 +1,1 @@
+"""What runs inside a microVM. It may use only the standard library."""

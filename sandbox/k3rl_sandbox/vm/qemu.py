@@ -1,0 +1,170 @@
+"""QEMU's microvm machine. Its memory is an anonymous file, which k3rl fills and reads itself.
+
+So a migration carries only the devices' state, and a snapshot only the pages that differ from the base.
+"""
+
+import asyncio
+import functools
+import json
+import os
+import re
+import socket
+import subprocess
+from pathlib import Path
+from typing import Any
+
+from k3rl_sandbox.config import SandboxConfig
+from k3rl_sandbox.process import ends_within
+from k3rl_sandbox.protocol import SandboxError, SandboxUnavailable
+from k3rl_sandbox.vm import cache, memory
+from k3rl_sandbox.vm.channel import PATIENCE
+from k3rl_sandbox.vm.machine import NO_KVM, Base, Machine, has_kvm, memory_mib
+
+_BARE = ["-nodefaults", "-no-user-config", "-display", "none", "-no-reboot"]
+_CAPABILITIES = [{"capability": "x-ignore-shared", "state": True}]
+
+
+def _binary() -> str:
+    return cache.program("qemu-system-x86_64", "qemu-system-x86")
+
+
+@functools.cache
+def _version() -> str:
+    return subprocess.run([_binary(), "--version"], capture_output=True, text=True).stdout.split(" (")[0]
+
+
+@functools.cache
+def _counter_khz() -> int:
+    """The rate of the host's time-stamp counter, which an emulated guest reads. BogoMIPS is twice its MHz."""
+    found = re.search(r"bogomips\s*: ([\d.]+)", Path("/proc/cpuinfo").read_text())
+    return round(float(found[1]) * 500) if found else 2_000_000
+
+
+def _accelerator(config: SandboxConfig) -> str:
+    if config.qemu.accelerator == "kvm" and not has_kvm():
+        raise SandboxUnavailable(f"{NO_KVM} Set sandbox.qemu.accelerator=tcg to emulate.")
+    return "kvm" if config.qemu.accelerator != "tcg" and has_kvm() else "tcg"
+
+
+class Qemu(Machine):
+    channel = "serial"
+
+    def __init__(self, config: SandboxConfig, base: Base) -> None:
+        super().__init__(config, base)
+        self._memory = os.fdopen(os.memfd_create("k3rl-guest"), "r+b", 0)
+        self._sockets: list[socket.socket] = []  # the monitor's, then the agent's
+        self._received = b""
+
+    @classmethod
+    def identity(cls, config: SandboxConfig) -> list[str]:
+        return [_version(), _accelerator(config), f"{_counter_khz() / 1e6:.1f} GHz"]
+
+    async def boot(self, kernel_options: str) -> None:
+        self._memory.truncate(memory_mib(self.config) * 2**20)
+        if self._accelerator == "tcg":  # emulation is too uneven for the kernel to measure its clock
+            kernel_options += f" tsc_early_khz={_counter_khz()} no_timer_check mitigations=off"
+        kernel, initrd = (str(self.base.path / name) for name in ("vmlinuz", "initrd"))
+        await self._start("-kernel", kernel, "-initrd", initrd, "-append", f"{kernel_options} reboot=t")
+
+    async def load(self, saved: Path | None) -> None:
+        def fill() -> None:
+            memory.overlay(self.base.path / "memory", self._memory.fileno())
+            if saved:
+                memory.apply_difference(saved / "memory.diff", self._memory.fileno())
+
+        await asyncio.to_thread(fill)
+        await self._start("-S", "-incoming", "defer")
+        with ((saved or self.base.path) / "state").open("rb") as state:
+            await self._migrate("migrate-incoming", state.fileno())
+        await self.proceed()
+
+    async def connect(self) -> socket.socket:
+        return self._sockets[1].dup()
+
+    async def save_base(self) -> None:
+        await self._save_devices(self.base.path)
+        await asyncio.to_thread(memory.write_sparse, self._memory.fileno(), self.base.path / "memory")
+
+    async def save(self, folder: Path) -> None:
+        await self._save_devices(folder)
+        files = self.base.path / "memory", folder / "memory.diff"
+        await asyncio.to_thread(memory.write_difference, self._memory.fileno(), *files)
+
+    async def proceed(self) -> None:
+        await self._command("cont")
+
+    async def kill(self) -> None:
+        await super().kill()
+        for file in self._memory, *self._sockets:
+            file.close()
+
+    @property
+    def _accelerator(self) -> str:
+        return json.loads((self.base.path / "base.json").read_bytes())["machine"][1]
+
+    async def _start(self, *extra: str) -> None:
+        (monitor, its_monitor), (agent, its_agent) = socket.socketpair(), socket.socketpair()
+        self._sockets, ram, size = [monitor, agent], self._memory.fileno(), f"{memory_mib(self.config)}M"
+        argv = [_binary(), *_BARE, "-M", "microvm,rtc=on,x-option-roms=off,memory-backend=ram", "-m", size]
+        argv += ["-accel", "kvm", "-cpu", "host"] if self._accelerator == "kvm" else ["-accel", "tcg,tb-size=64"]
+        argv += ["-object", f"memory-backend-file,id=ram,size={size},mem-path=/proc/self/fd/{ram},share=on"]
+        argv += ["-sandbox", "on,obsolete=deny,elevateprivileges=deny,spawn=deny", "-serial", "stdio"]
+        argv += ["-chardev", f"socket,id=monitor,fd={its_monitor.fileno()}", "-mon", "monitor,mode=control"]
+        argv += ["-chardev", f"socket,id=agent,fd={its_agent.fileno()}", "-device", "virtio-serial-device,max_ports=2"]
+        argv += ["-device", "virtserialport,chardev=agent"]
+        for number, disk in enumerate(self.base.disks):
+            argv += ["-drive", f"id=d{number},file={str(disk).replace(',', ',,')},format=raw,if=none,readonly=on"]
+            argv += ["-device", f"virtio-blk-device,drive=d{number}"]
+        if self.config.network:
+            argv += ["-netdev", "user,id=net", "-device", "virtio-net-device,netdev=net"]
+        with its_monitor, its_agent:
+            await self._spawn([*argv, *extra], [ram, its_monitor.fileno(), its_agent.fileno()])
+        monitor.setblocking(False)
+        await self._command("qmp_capabilities")
+        await self._command("migrate-set-capabilities", capabilities=_CAPABILITIES)
+
+    async def _save_devices(self, folder: Path) -> None:
+        await self._command("stop")
+        with (folder / "state").open("wb") as state:
+            await self._migrate("migrate", state.fileno())
+
+    async def _migrate(self, direction: str, file: int) -> None:
+        await self._command("getfd", file, fdname="state")
+        await self._command(direction, uri="fd:state")
+        while (status := (await self._command("query-migrate")).get("status")) != "completed":
+            if status in ("failed", "cancelled"):
+                raise await self.failure()
+            await asyncio.sleep(0.004)
+
+    async def _command(self, name: str, file: int | None = None, **arguments: Any) -> Any:
+        """One exchange on QEMU's machine protocol, passing `file` along with it."""
+        try:
+            request = json.dumps({"execute": name, "arguments": arguments}).encode()
+            socket.send_fds(self._sockets[0], [request], [] if file is None else [file])
+        except OSError:
+            raise await self.failure() from None
+        reading = asyncio.create_task(self._reply())
+        try:
+            if not await ends_within(reading, PATIENCE) or not (reply := reading.result()):
+                raise await self.failure()
+        finally:
+            reading.cancel()
+        if "error" in reply:
+            raise SandboxError(f"QEMU refused {name}: {reply['error']['desc']}")
+        return reply["return"]
+
+    async def _reply(self) -> dict[str, Any] | None:
+        while True:
+            line, found, rest = self._received.partition(b"\n")
+            if found:
+                self._received = rest
+                if {"return", "error"} & (message := json.loads(line)).keys():
+                    return message
+                continue
+            try:
+                data = await asyncio.get_running_loop().sock_recv(self._sockets[0], 2**16)
+            except OSError:
+                return None
+            if not data:
+                return None
+            self._received += data
