@@ -20,6 +20,7 @@ from k3rl_sandbox.vm import cache
 KERNEL_OPTIONS = "console=ttyS0 quiet panic=-1 init_on_free=1 transparent_hugepage=never"
 NO_KVM = "KVM needs a CPU that offers VT-x or AMD-V, and access to /dev/kvm."
 _SYSTEM_MIB = 128  # for the kernel, the agent and cached programs
+_HALTED = re.compile(rb"reboot: (System halted|Power down)")  # the kernel's last words; a monitor may outlive them
 
 
 @dataclass(frozen=True)
@@ -101,7 +102,7 @@ class Machine(ABC):
         assert self._process and self._logging
         await asyncio.wait([self._logging], timeout=5)
         said = self._log.decode(errors="replace").strip()
-        if self._process.returncode == 0 and "terminating on signal" not in said:
+        if _HALTED.search(self._log) or (self._process.returncode == 0 and "terminating on signal" not in said):
             return SandboxDied(f"The machine was shut down or crashed from inside. {said}".strip())
         return SandboxError(f"{self.config.backend} failed (exit code {self._process.returncode}). {said}".strip())
 
@@ -122,6 +123,8 @@ class Machine(ABC):
             assert process.stdout
             while chunk := await process.stdout.read(2**16):
                 self._log = (self._log + chunk)[-1500:]
+                if _HALTED.search(self._log) and process.returncode is None:
+                    process.kill()
             await process.wait()
 
         self._logging = asyncio.create_task(keep_log())
