@@ -34,6 +34,10 @@ class QemuConfig(_Settings):
 
 class FirecrackerConfig(_Settings):
     binary: str = "firecracker"
+    jailer: str = "jailer"
+    jailed: bool | None = None  # by default, when k3rl runs as root
+    uid: int = Field(default=65534, ge=1)  # of a jailed Firecracker
+    gid: int = Field(default=65534, ge=1)
 
 
 class E2bConfig(_Settings):
