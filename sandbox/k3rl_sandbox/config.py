@@ -41,7 +41,10 @@ class FirecrackerConfig(_Settings):
 
 
 class E2bConfig(_Settings):
-    template: str = "base"
+    """The service's address and key come from the environment, so a snapshot can neither hold nor redirect the key."""
+
+    template: str = Field(default="base", min_length=1)
+    ttl: int = Field(default=120, ge=1, le=3600)  # seconds that a running sandbox outlives its owner
 
 
 class PoolConfig(_Settings):
