@@ -1,7 +1,6 @@
 """Success on held-out tasks."""
 
 import math
-from collections.abc import Sequence
 from itertools import islice
 from statistics import fmean
 from typing import Any
@@ -10,8 +9,8 @@ from pydantic import Field
 
 from k3rl.chat import Effort
 from k3rl.env import Environment
-from k3rl.errors import InputError
-from k3rl.rollout import Ending, Episode
+from k3rl.errors import InputError, RunError
+from k3rl.rollout import Ending, Episode, scored
 from k3rl.seeds import derive
 from k3rl.settings import Settings
 
@@ -36,11 +35,14 @@ def wilson_interval(successes: int, n: int) -> tuple[float, float]:
     return max(0.0, (centre - spread) / (n + z**2)), min(1.0, (centre + spread) / (n + z**2))
 
 
-def summarize(episodes: Sequence[Episode]) -> dict[str, Any]:
+def summarize(played: list[Episode]) -> dict[str, Any]:
     """One cell of a report."""
+    if not (episodes := scored(played)):
+        raise RunError(f"The sandbox failed on every held-out task of {played[0].domain}.")
     successes = sum(episode.success for episode in episodes)
     return {
         "n": len(episodes),
+        "lost": len(played) - len(episodes),
         "success": successes / len(episodes),
         "interval": list(wilson_interval(successes, len(episodes))),
         "mean_tokens": fmean(episode.trajectory.generated_tokens for episode in episodes),

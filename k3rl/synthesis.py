@@ -7,12 +7,12 @@ from collections.abc import Callable, Sequence
 
 from pydantic import Field
 
-from k3rl.chat import EFFORTS
-from k3rl.env import Environment, State
+from k3rl.chat import EFFORTS, Message
+from k3rl.env import Environment
 from k3rl.rollout import Ending, Episode
 from k3rl.seeds import derive
 from k3rl.settings import Settings
-from k3rl_sandbox import Sandboxes
+from k3rl_sandbox import SandboxDied, SandboxError, Sandboxes, SandboxUnavailable
 
 
 class SynthesisConfig(Settings):
@@ -24,11 +24,28 @@ def plan_episodes(environment: Environment, domain: str, count: int, seed: int) 
     return [Episode(domain, task, EFFORTS[n % 3], derive("synth", seed, domain, n)) for n, task in enumerate(tasks)]
 
 
+async def _play(environment: Environment, episode: Episode, turns: Sequence[Message], sandboxes: Sandboxes) -> None:
+    state = environment.new_state(episode.task, sandboxes)
+    try:
+        await episode.begin(environment, state)
+        for turn in turns:
+            if not await episode.take_turn(environment, state, turn):
+                break
+        if episode.ending is Ending.ANSWERED:
+            await episode.verify(environment, state)
+        episode.ending = episode.ending or Ending.TRUNCATED
+    except SandboxDied:
+        episode.ending = Ending.DIED
+    finally:
+        await state.close()
+
+
 def play_demonstrations(
     environment: Environment,
     episodes: Sequence[Episode],
     sandboxes: Sandboxes,
     on_finish: Callable[[Episode], object] = lambda episode: None,
+    retries: int = 2,
 ) -> None:
     """Play and score each episode that the environment can demonstrate. The others stay unplayed."""
     queue = iter(episodes)
@@ -38,17 +55,14 @@ def play_demonstrations(
             turns = environment.demonstrate(episode.task, episode.effort, random.Random(episode.seed))
             if not turns:
                 continue
-            state = State(episode.task, sandboxes)
-            try:
-                await episode.begin(environment, state)
-                for turn in turns:
-                    if not await episode.take_turn(environment, state, turn):
-                        break
-                if episode.ending is Ending.ANSWERED:
-                    await episode.verify(environment, state)
-            finally:
-                await state.close()
-            episode.ending = episode.ending or Ending.TRUNCATED
+            while not episode.ending:
+                try:
+                    await _play(environment, episode, turns, sandboxes)
+                except SandboxError as error:
+                    if episode.retries >= retries or isinstance(error, SandboxUnavailable):
+                        raise
+                    episode.retries += 1
+                    episode.roll_back(episode.unplayed())
             on_finish(episode)
 
     async def play_all() -> None:

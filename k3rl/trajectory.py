@@ -1,5 +1,6 @@
 """What an episode leaves behind, in tokens. It only grows: sampled text is never tokenised again."""
 
+from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -25,6 +26,13 @@ class Segment:
         self.add(tokens, loss=True)
         self.logprobs += logprobs
         self.versions += versions
+
+    def since(self, version: int) -> "Segment":
+        """The same context, in which tokens sampled before `version` are only context."""
+        if not (stale := bisect_left(self.versions, version)):
+            return self
+        cut = [place for place, loss in enumerate(self.loss_mask) if loss][stale - 1] + 1
+        return Segment(self.tokens, [False] * cut + self.loss_mask[cut:], self.logprobs[stale:], self.versions[stale:])
 
     @property
     def loss_tokens(self) -> int:

@@ -14,7 +14,7 @@ class ScriptedEngine:
     """`script(request)` gives the tokens of a reply."""
 
     def __init__(self, script):
-        self.script, self.waiting = script, []
+        self.script, self.waiting, self.version = script, [], 0
 
     @property
     def busy(self):
@@ -28,16 +28,24 @@ class ScriptedEngine:
         replies = [(request, self.script(request)[: request.max_tokens]) for request in requests]
         return [
             Completion(
-                r.key, t, [-1.0] * len(t), [0] * len(t), Finish.STOP if t[-1] in r.stop_tokens else Finish.LENGTH
+                r.key,
+                t,
+                [-1.0] * len(t),
+                [self.version] * len(t),
+                Finish.STOP if t[-1] in r.stop_tokens else Finish.LENGTH,
             )
             for r, t in replies
         ]
+
+    def abort(self):
+        requests, self.waiting = self.waiting, []
+        return [Completion(request.key, finish=Finish.ABORTED) for request in requests]
 
     def release(self, key):
         pass
 
     def weights_changed(self, version):
-        pass
+        self.version = version
 
 
 def scripted_runner(script, environments, **settings):

@@ -11,16 +11,14 @@ from k3rl.chat.vocabulary import JsonVocabulary, TiktokenVocabulary, Vocabulary,
 from k3rl.chat.xtml import RELEASE, SHORT, SPECIAL_TOKENS, Dialect, Xtml
 from k3rl.errors import InputError
 from k3rl.files import read_json
-from k3rl.model.locate import adapter_base, is_k3, locate
+from k3rl.model.locate import is_k3, locate_base
 
 DIALECT_FILE = "xtml.json"
 
 
 def load_chat(model: str | Path) -> ChatFormat:
     """The chat format of a model folder or Hub name. None of the checkpoint's code is run."""
-    folder = locate(model, weights=False)
-    if base := adapter_base(folder):
-        return load_chat(base)
+    folder = locate_base(model, weights=False)
     settings = folder / "tokenizer_config.json"
     has_template = (folder / "chat_template.jinja").exists() or (
         settings.exists() and "chat_template" in read_json(settings)

@@ -1,7 +1,7 @@
 """The built-in engine: continuous batching over the trainer's own model."""
 
 from collections import deque
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -41,6 +41,12 @@ class BuiltinEngine:
         if len(request.tokens) < 2 or request.max_tokens < 1:
             raise ValueError("A request needs at least two prompt tokens, and room for one more.")
         self._waiting.append(request)
+
+    def abort(self) -> list[Completion]:
+        cut = [row.completion for row in self._running] + [Completion(request.key) for request in self._waiting]
+        self._running, self._waiting, self._steps_waited = [], deque(), 0
+        self._cache = Decoding(self._model.device)
+        return [replace(completion, finish=Finish.ABORTED) for completion in cut]
 
     def release(self, key: int) -> None:
         self._between_turns.pop(key, None)

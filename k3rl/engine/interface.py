@@ -30,6 +30,7 @@ class Request:
 class Finish(StrEnum):
     STOP = "stop"
     LENGTH = "length"
+    ABORTED = "aborted"
 
 
 @dataclass
@@ -52,6 +53,9 @@ class Engine(Protocol):
 
     def step(self) -> list[Completion]:
         """Do a little work, and return the requests that it finished."""
+
+    def abort(self) -> list[Completion]:
+        """End every request, and return what each has so far. A request for its tokens and those goes on with it."""
 
     def release(self, key: int) -> None:
         """Forget a conversation that has ended."""

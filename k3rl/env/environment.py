@@ -1,11 +1,12 @@
 """An environment: tasks, tools and a verifier. It keeps no state of its own; each episode has a `State`."""
 
+import asyncio
 import hashlib
 import inspect
 import json
 import random
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal
@@ -14,7 +15,7 @@ from k3rl.chat.messages import Effort, Message
 from k3rl.env.tools import Tool
 from k3rl.errors import InputError
 from k3rl.seeds import derive
-from k3rl_sandbox import Sandbox, Sandboxes
+from k3rl_sandbox import Sandbox, Sandboxes, SandboxUnavailable
 
 Split = Literal["train", "eval"]
 _HELD_OUT_ONE_IN = 8
@@ -40,12 +41,14 @@ class State:
     task: Task
     sandboxes: Sandboxes  # `await state.sandboxes.start()` gives a fresh one, for a verifier
     data: dict[str, Any] = field(default_factory=dict)
+    opener: Callable[[], Awaitable[Sandbox]] | None = None  # instead of `sandboxes.start`
     box: Sandbox | None = None
+    _opening: asyncio.Lock = field(default_factory=asyncio.Lock, repr=False)
 
     async def sandbox(self) -> Sandbox:
-        """The episode's own sandbox. It starts on first use and closes with the episode."""
-        if self.box is None:
-            self.box = await self.sandboxes.start()
+        """The episode's own sandbox, or in `score` a fork of it. It starts on first use and closes by itself."""
+        async with self._opening:
+            self.box = self.box or await (self.opener or self.sandboxes.start)()
         return self.box
 
     async def close(self) -> None:
@@ -61,6 +64,9 @@ class Environment(ABC):
     agentic = False
     #: Whether episodes or the verifier need a sandbox, so that a run can check for one before it starts.
     needs_sandbox = False
+    #: Whether a process must outlive the command that started it, as a server does. bubblewrap is then refused.
+    needs_processes = False
+    needs_network = False
     max_turns = 16
 
     def generate(self, rng: random.Random) -> Task:
@@ -94,6 +100,18 @@ class Environment(ABC):
     def demonstrate(self, task: Task, effort: Effort, rng: random.Random) -> Sequence[Message] | None:
         """The assistant's turns in a solution, for SFT. With None, the starting model's own attempts are used."""
         return None
+
+    def image(self, task: Task) -> str | None:
+        """The OCI image that the task's sandboxes start from, instead of the recipe's."""
+        return None
+
+    def new_state(self, task: Task, sandboxes: Sandboxes) -> State:
+        if self.needs_processes and not sandboxes.config.keeps_processes:
+            raise SandboxUnavailable(
+                f"{type(self).__name__} needs processes that outlive their command, but {sandboxes.config.backend} "
+                "keeps only files. Set sandbox.backend to qemu, firecracker or e2b."
+            )
+        return State(task, sandboxes.offering(self.needs_network, self.image(task)))
 
     async def reset(self, state: State) -> list[Message]:
         """Set up the episode and return its opening messages."""

@@ -50,3 +50,9 @@ def adapter_base(folder: Path) -> str | Path | None:
     if not isinstance(base, str) or not base:
         raise InputError(f"{settings} does not name its base model in base_model_name_or_path.")
     return folder / base if (folder / base).is_dir() else base
+
+
+def locate_base(model: str | Path, weights: bool = True) -> Path:
+    """Like `locate`, but an adapter leads on to the whole model that it belongs to."""
+    folder = locate(model, weights)
+    return locate_base(base, weights) if (base := adapter_base(folder)) else folder

@@ -5,6 +5,7 @@ from typing import Literal
 
 import torch
 from pydantic import Field
+from torch import Tensor
 
 from k3rl.model.base import LanguageModel
 from k3rl.optim.muon import Muon
@@ -32,7 +33,10 @@ def cosine_schedule(step: int, steps: int, config: OptimizerConfig) -> float:
 
 class Optimizer:
     def __init__(self, model: LanguageModel, config: OptimizerConfig) -> None:
-        self.weights = [weight for weight in model.parameters() if weight.requires_grad]
+        self._named: dict[str, Tensor] = {
+            name: weight for name, weight in model.named_parameters() if weight.requires_grad
+        }
+        self.weights = list(self._named.values())
         blocks = model.muon_blocks() if config.name == "muon" else {}
         blocks = {weight: count for weight, count in blocks.items() if weight.requires_grad}
         rest = [weight for weight in self.weights if weight not in blocks]
@@ -43,6 +47,18 @@ class Optimizer:
         self._parts: list[torch.optim.Optimizer] = [torch.optim.AdamW(groups, betas=(0.9, 0.95), fused=True)]
         if blocks:
             self._parts.append(Muon(blocks, config.lr, config.momentum, config.weight_decay))
+
+    def state(self) -> dict[str, Tensor]:
+        """Each weight's moments and step count, as "WEIGHT'S NAME/what"."""
+        names = {weight: name for name, weight in self._named.items()}
+        return {f"{names[w]}/{what}": x for p in self._parts for w, own in p.state.items() for what, x in own.items()}
+
+    def load_state(self, state: dict[str, Tensor]) -> None:
+        owners = {weight: part for part in self._parts for group in part.param_groups for weight in group["params"]}
+        for key, value in state.items():
+            name, _, what = key.rpartition("/")
+            weight = self._named[name]
+            owners[weight].state[weight][what] = value.to(weight.device, copy=True)
 
     def step(self, lr: float) -> None:
         for part in self._parts:

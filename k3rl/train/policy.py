@@ -1,5 +1,6 @@
 """The one loop of RL and distillation. They differ only in how tokens get their advantage."""
 
+import math
 import time
 from collections.abc import Callable, Iterator
 from statistics import fmean
@@ -9,22 +10,24 @@ from pydantic import Field
 from torch import Tensor
 
 from k3rl.model.base import LanguageModel
-from k3rl.rollout import Ending, Episode, Runner
+from k3rl.rollout import Ending, Episode, Group, PartialRollouts, Runner, Scheduler, scored
 from k3rl.team import SOLO, Team
-from k3rl.train import scoring
+from k3rl.train import checkpoint, scoring
+from k3rl.train.checkpoint import EPISODES, Checkpoints, Progress
 from k3rl.train.objective import ObjectiveConfig, policy_objective
 from k3rl.train.trainer import Metrics, Trainer, TrainerConfig
 from k3rl.trajectory import Segment
 
-Group = list[Episode]  # attempts at one task
 #: From a step's number and finished groups to each segment's per-token advantages, and metrics to average.
 Advantages = Callable[[int, list[Group]], tuple[list[Tensor], Metrics]]
 
 
 class PolicyConfig(TrainerConfig):
     steps: int = Field(default=20, ge=0)
-    problems: int = Field(default=4, ge=1)  # in each step
+    problems: int = Field(default=4, ge=1)  # in flight
     samples: int = Field(default=8, ge=1)  # of each problem
+    pause_at: float = Field(default=1.0, gt=0, le=1)  # lambda: the finished fraction at which the rest pause
+    max_staleness: int = Field(default=8, ge=0)  # updates since a token was sampled, beyond which it has no loss
     temperature: float = Field(default=1.0, gt=0)
     objective: ObjectiveConfig = ObjectiveConfig()
     skip_zero_advantage: bool = True
@@ -37,57 +40,95 @@ def sampled_segments(groups: list[Group]) -> list[Segment]:
 def train_policy(
     model: LanguageModel,
     runner: Runner,
-    problems: Callable[[int], list[Group]],
+    problem: Callable[[int], Group],
     advantages: Advantages,
     config: PolicyConfig,
     team: Team = SOLO,
     verify: bool = True,
+    checkpoints: Checkpoints | None = None,
 ) -> Iterator[Metrics]:
-    """Train in place, yielding after each step. `problems(step)` gives the whole team's unplayed groups."""
-    trainer = Trainer(model, config, config.steps, team)
-    for step in range(config.steps):
-        started = time.perf_counter()
-        groups = list(team.share(problems(step)))
-        episodes = [episode for group in groups for episode in group]
-        runner.run(episodes, config.temperature, verify)
-        played = time.perf_counter()
+    """Train in place, from the latest checkpoint if there is one, yielding after each step.
 
-        per_token, judged = advantages(step, groups) if groups else ([], {})
-        updated = _update(trainer, step, sampled_segments(groups), per_token, config)
-        runner.engine.weights_changed(step + 1)
+    `problem(n)` gives the nth group, unplayed. Episodes that are still in flight after the last step are dropped.
+    """
+    trainer, start = Trainer(model, config, config.steps, team), Progress()
+    with Scheduler(runner, config.temperature, verify) as scheduler:
+        rollouts = PartialRollouts(scheduler, problem, config.problems, config.samples, team)
 
-        outcomes = team.gather([_outcome(episode, verify) | judged for episode in episodes])
-        yield (
-            {name: fmean(outcome[name] for outcome in outcomes) for name in outcomes[0]}
-            | updated
-            | {
-                "episodes": len(outcomes),
-                "rollout_seconds": played - started,
-                "update_seconds": time.perf_counter() - played,
-            }
-        )
+        def save(step: int, in_step: bool) -> None:
+            assert checkpoints
+            with checkpoints.writing(Progress(step, rollouts.drawn, in_step)) as folder:
+                trainer.save(folder)
+                rollouts.save(folder / EPISODES)
+
+        def deadline() -> float:
+            """A checkpoint inside a step makes the engine read its prompts again, which changes the rounding."""
+            return checkpoints.deadline if checkpoints and not runner.deterministic else math.inf
+
+        if checkpoints and (folder := checkpoint.latest(checkpoints.folder)):
+            start = checkpoint.progress(folder)
+            trainer.load(folder)
+            rollouts.load(folder / EPISODES, start.drawn)
+            runner.engine.weights_changed(start.step)
+
+        for step in range(start.step, config.steps):
+            started, resumed = time.perf_counter(), sum(episode.begun for episode in scheduler.unfinished)
+            if not (step == start.step and start.in_step):
+                rollouts.top_up()
+            while not all(team.gather([rollouts.play(config.pause_at, deadline())])):
+                save(step, in_step=True)
+            scheduler.pause()
+            played, finished = time.perf_counter(), rollouts.take_complete()
+
+            groups = list(filter(None, map(scored, finished)))
+            per_token, judged = advantages(step, groups) if groups else ([], {})
+            updated = _update(trainer, step, sampled_segments(groups), per_token, config)
+            runner.engine.weights_changed(step + 1)
+
+            outcomes = team.gather([_outcome(episode, verify) | judged for group in groups for episode in group])
+            counts = team.gather([_counts(finished, scheduler) | {"resumed": resumed}])
+            yield (
+                {"step": step + 1}
+                | {name: fmean(outcome[name] for outcome in outcomes) for name in outcomes[0]}
+                | {name: sum(count[name] for count in counts) for name in counts[0]}
+                | updated
+                | {"rollout_seconds": played - started, "update_seconds": time.perf_counter() - played}
+            )
+            if checkpoints and step + 1 < config.steps and checkpoints.is_due():
+                save(step + 1, in_step=False)
 
 
 def _outcome(episode: Episode, verified: bool) -> Metrics:
-    return ({"success": episode.success} if verified else {}) | {
-        "mean_tokens": episode.trajectory.generated_tokens,
-        "truncated": episode.ending is Ending.TRUNCATED,
-        "malformed": episode.ending is Ending.MALFORMED,
-        "sandbox_retries": episode.retries,
+    endings = {str(ending): episode.ending is ending for ending in (Ending.TRUNCATED, Ending.MALFORMED, Ending.DIED)}
+    tokens: Metrics = {"mean_tokens": episode.trajectory.generated_tokens}
+    return tokens | endings | ({"success": episode.success} if verified else {})
+
+
+def _counts(finished: list[Group], scheduler: Scheduler) -> Metrics:
+    episodes = [episode for group in finished for episode in group]
+    return {
+        "episodes": len(scored(episodes)),
+        "lost": len(episodes) - len(scored(episodes)),
+        "sandbox_retries": sum(episode.retries for episode in episodes),
+        "paused": sum(episode.begun for episode in scheduler.unfinished),
     }
 
 
 def _update(
-    trainer: Trainer, step: int, segments: list[Segment], advantages: list[Tensor], config: PolicyConfig
+    trainer: Trainer, step: int, sampled: list[Segment], advantages: list[Tensor], config: PolicyConfig
 ) -> Metrics:
     team, device = trainer.team, trainer.model.device
+    recent = [segment.since(step - config.max_staleness) for segment in sampled]
+    pairs = [(s, gains[len(gains) - len(s.logprobs) :]) for s, gains in zip(recent, advantages) if s.logprobs]
+    has_gain = [bool(gains.any()) or not config.skip_zero_advantage for _, gains in pairs]
     # A fresh sample with no advantage has no gradient. It is left out of the work, but not out of the mean.
-    useful = [n for n, tokens in enumerate(advantages) if tokens.any() or not config.skip_zero_advantage]
-    tokens, any_useful = map(sum, zip(*team.gather([(sum(s.loss_tokens for s in segments), len(useful))])))
-    chosen = [segments[n] for n in useful] if any_useful else segments[: config.samples]
+    useful = [pair for pair, gain in zip(pairs, has_gain) if gain or pair[0].versions[0] < step]
+    own = sum(s.loss_tokens for s in recent), sum(s.loss_tokens for s in sampled), sum(has_gain)
+    tokens, all_tokens, any_gain = map(sum, zip(*team.gather([own])))
+    chosen = [segment for segment, _ in (useful if any_gain else pairs[: config.samples])]
     sampler = torch.tensor([logprob for segment in chosen for logprob in segment.logprobs])
-    if any_useful:
-        gains = torch.cat([torch.empty(0), *(advantages[n] for n in useful)])
+    if any_gain:
+        gains = torch.cat([torch.empty(0), *(gains for _, gains in useful)])
 
         def loss(logprobs: Tensor, at: slice) -> Tensor:
             return -policy_objective(logprobs, sampler[at].to(device), gains[at].to(device), config.objective)
@@ -96,7 +137,7 @@ def _update(
     else:  # Muon would scale pure rounding noise up to a full step
         scores = scoring.score(trainer.model, chosen, config.temperature, config.micro_batch_tokens)
         current, metrics = torch.cat([torch.empty(0), *scores]), {}
-    gap = torch.cat(team.gather([(current - sampler).abs()]))
-    if len(gap):
+    fresh = torch.tensor([version == step for segment in chosen for version in segment.versions], dtype=torch.bool)
+    if len(gap := torch.cat(team.gather([(current - sampler)[fresh].abs()]))):
         metrics |= {"logprob_gap_mean": gap.mean().item(), "logprob_gap_max": gap.max().item()}
-    return metrics | {"updated": float(any_useful > 0)}
+    return metrics | {"updated": float(any_gain > 0), "loss_tokens": tokens, "stale_tokens": all_tokens - tokens}

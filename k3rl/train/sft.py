@@ -47,4 +47,4 @@ def train_sft(
     for step, batch in zip(range(config.steps), _batches(data, config.batch_tokens, seed)):
         loss_tokens = sum(segment.loss_tokens for segment in batch)
         _, metrics = trainer.update(step, _balanced_share(batch, team), lambda logprobs, _: -logprobs, loss_tokens)
-        yield metrics | {"tokens": sum(len(segment.tokens) for segment in batch)}
+        yield {"step": step + 1} | metrics | {"tokens": sum(len(segment.tokens) for segment in batch)}

@@ -23,7 +23,13 @@ app = typer.Typer(
 Json = Annotated[bool, typer.Option("--json", help="Print only JSON on stdout.")]
 EffortName = StrEnum("EffortName", ["low", "high", "max"])
 Verifier = StrEnum("Verifier", ["math", "code"])
-Benchmark = StrEnum("Benchmark", ["rl", "sft", "kda", "qat", "kernels"])
+Benchmark = StrEnum("Benchmark", ["rl", "sft", "kda", "qat", "agentic", "kernels"])
+BackendName = StrEnum("BackendName", ["bubblewrap", "qemu", "firecracker", "e2b"])
+SandboxOption = Annotated[BackendName, typer.Option("--sandbox", help="The sandbox's back end.")]
+
+
+def _word(choice: StrEnum) -> Any:
+    return choice.value
 
 
 @app.command()
@@ -78,6 +84,7 @@ def evaluate(
     temperature: Annotated[float, typer.Option(min=0, help="0 is greedy.")] = 1.0,
     max_tokens: Annotated[int, typer.Option(min=1, help="Generated in one episode.")] = 256,
     data: Annotated[Path | None, typer.Option(help="The question and answer file of --env math.")] = None,
+    sandbox: SandboxOption = BackendName.bubblewrap,
     as_json: Json = False,
 ) -> None:
     """Measure a model's success on held-out tasks."""
@@ -85,9 +92,8 @@ def evaluate(
 
     if env == "math" and data is None:
         raise InputError("--env math needs its problems: give --data FILE.")
-    level: Any = effort.value
     with redirect_stdout(sys.stderr):
-        cell = commands.evaluate(model, env, level, n, seed, temperature, max_tokens, data)
+        cell = commands.evaluate(model, env, _word(effort), n, seed, temperature, max_tokens, data, _word(sandbox))
     low, high = cell["interval"]
     interval = f"95% interval {low:.1%} to {high:.1%}"
     text = f"{cell['success']:.1%} of {cell['n']} tasks ({interval}), {cell['mean_tokens']:.0f} tokens each"
@@ -95,11 +101,11 @@ def evaluate(
 
 
 @app.command()
-def verify(kind: Verifier, file: Path, as_json: Json = False) -> None:
+def verify(kind: Verifier, file: Path, sandbox: SandboxOption = BackendName.bubblewrap, as_json: Json = False) -> None:
     """Score JSONL rows: {"response", "answer"} for math, {"response", "tests"} for code."""
     from k3rl_pipelines import commands
 
-    for reward in commands.verify(kind, file):
+    for reward in commands.verify(kind, file, _word(sandbox)):
         print(json.dumps({"reward": reward}), flush=True)
 
 
@@ -111,7 +117,78 @@ def bench(name: Benchmark, as_json: Json = False) -> None:
     with redirect_stdout(sys.stderr):
         result = run_benchmark(name)
     text = "k3rl {ours:.4g}, {peer_name} {peer:.4g} ({unit}): ratio {ratio:.2f}".format(**result)
+    if calm := result.get("zero_latency"):
+        text += "\nWith no latency: {ours:.4g} against {peer:.4g}: ratio {ratio:.2f}".format(**calm)
     print(json.dumps(result) if as_json else text)
+
+
+sandbox_app = typer.Typer(help="Build and check sandboxes.", no_args_is_help=True, rich_markup_mode=None)
+app.add_typer(sandbox_app, name="sandbox")
+SandboxSettings = Annotated[
+    list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Such as sandbox.image.packages=[git].")
+]
+RecipeOption = Annotated[str, typer.Option(help="Take the sandbox's settings from this recipe.")]
+
+
+@sandbox_app.command("build")
+def build_sandbox(
+    overrides: SandboxSettings = None,
+    backend: Annotated[BackendName | None, typer.Option(help="qemu, unless the recipe names a microVM.")] = None,
+    recipe: RecipeOption = "tiny",
+    as_json: Json = False,
+) -> None:
+    """Make and cache a microVM's kernel, root image and warm machine. A run would do it at its start."""
+    from k3rl_pipelines import sandbox_commands
+
+    folder = sandbox_commands.build(recipe, overrides or [], backend)
+    print(json.dumps({"path": str(folder)}) if as_json else f"Ready: {folder}")
+
+
+@sandbox_app.command("check")
+def check_sandbox(
+    overrides: SandboxSettings = None,
+    backend: Annotated[BackendName | None, typer.Option(help="By default the recipe's.")] = None,
+    recipe: RecipeOption = "tiny",
+    as_json: Json = False,
+) -> None:
+    """Start, use, snapshot, pause and fork sandboxes, and print the median times."""
+    from k3rl_pipelines import sandbox_commands
+
+    figures = sandbox_commands.check(recipe, overrides or [], backend)
+    print(json.dumps(figures) if as_json else "\n".join(f"{name:<14}{value:>9.1f}" for name, value in figures.items()))
+
+
+rollouts_app = typer.Typer(help="The episodes in a run's checkpoints.", no_args_is_help=True, rich_markup_mode=None)
+app.add_typer(rollouts_app, name="rollouts")
+EpisodeName = Annotated[str, typer.Argument(help="As `list` prints it, such as rl/agent/max/12.3.")]
+
+
+@rollouts_app.command("list")
+def list_rollouts(run: Path, as_json: Json = False) -> None:
+    """List the saved episodes of a run directory."""
+    from k3rl_pipelines import rollouts, rundir
+
+    rows = rollouts.list_rollouts(rundir.RunDirectory(run))
+    print(json.dumps(rows) if as_json else rollouts.format_rollouts(rows))
+
+
+@rollouts_app.command("show")
+def show_rollout(run: Path, episode: EpisodeName, as_json: Json = False) -> None:
+    """Print an episode as it was saved."""
+    from k3rl_pipelines import rollouts, rundir
+
+    row = rollouts.show_rollout(rundir.RunDirectory(run), episode)
+    print(json.dumps(row) if as_json else rollouts.format_rollout(row))
+
+
+@rollouts_app.command("resume")
+def resume_rollout(run: Path, episode: EpisodeName, as_json: Json = False) -> None:
+    """Play a copy of a paused episode to its end, and score it. The run stays as it is."""
+    from k3rl_pipelines import rollouts, rundir
+
+    with redirect_stdout(sys.stderr):
+        row = rollouts.resume_rollout(rundir.RunDirectory(run), episode)
+    print(json.dumps(row) if as_json else rollouts.format_rollout(row))
 
 
 def main() -> None:
@@ -120,9 +197,9 @@ def main() -> None:
     try:
         app()
     except Exception as error:
-        from k3rl_sandbox import SandboxError
+        from k3rl_sandbox import SandboxError, SandboxUnavailable
 
         if not isinstance(error, InputError | RunError | SandboxError):
             raise
         print(f"error: {error}", file=sys.stderr)
-        sys.exit(2 if isinstance(error, InputError) else 1)
+        sys.exit(2 if isinstance(error, InputError | SandboxUnavailable) else 1)

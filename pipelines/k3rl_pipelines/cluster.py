@@ -4,10 +4,9 @@ import logging
 import os
 import signal
 import sys
-import tempfile
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 from typing import Any
 from unittest.mock import patch
@@ -21,8 +20,10 @@ from k3rl.team import Team
 from k3rl_pipelines.jobs import Result, Worker
 from k3rl_pipelines.recipe import PlacementConfig, Recipe
 from k3rl_pipelines.rundir import RunDirectory
+from k3rl_pipelines.sandbox_pool import NodePools
 from k3rl_pipelines.stages import Job
 from k3rl_sandbox import SandboxError
+from k3rl_sandbox.scratch import Scratch
 
 _RAY_ENVIRONMENT = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # despite its name, this is what binds Ray to loopback on Linux
@@ -40,7 +41,7 @@ def threads_per_worker(placement: PlacementConfig) -> int:
 
 
 class _Actor:
-    def start(self, recipe: Recipe, run: RunDirectory, team: Team, meeting: str) -> None:
+    def start(self, recipe: Recipe, run: RunDirectory, team: Team, meeting: str, pools: NodePools | None) -> None:
         logging.basicConfig(format="warning: %(message)s")
         tune_process(threads_per_worker(recipe.placement))
         if recipe.deterministic and recipe.placement.device == "cuda":
@@ -48,7 +49,7 @@ class _Actor:
         if team.size > 1:
             backend = "nccl" if recipe.placement.device == "cuda" else "gloo"
             dist.init_process_group(backend, meeting, timedelta(hours=12), team.size, team.rank)
-        self._worker = Worker(recipe, run, team)
+        self._worker = Worker(recipe, run, team, pools)
 
     def do(self, job: Job) -> Result:
         return self._worker.do(job)
@@ -93,12 +94,12 @@ class Cluster:
             raise
         except (self._ray.exceptions.RayActorError, self._ray.exceptions.OutOfMemoryError):
             raise RunError(
-                "A worker died, perhaps out of memory. The same command goes on from the last finished job."
+                "A worker died, perhaps out of memory. The same command goes on from the last checkpoint."
             ) from None
 
 
 @contextmanager
-def local_cluster(recipe: Recipe, run: RunDirectory) -> Iterator[Cluster]:
+def local_cluster(recipe: Recipe, run: RunDirectory, with_pools: bool) -> Iterator[Cluster]:
     for name, value in _RAY_ENVIRONMENT.items():
         os.environ.setdefault(name, value)
     import ray
@@ -118,11 +119,14 @@ def local_cluster(recipe: Recipe, run: RunDirectory) -> Iterator[Cluster]:
         )
     if threading.current_thread() is threading.main_thread():
         signal.signal(signal.SIGTERM, on_sigterm)  # Ray's own handler prints a crash report
-    try:
-        with tempfile.TemporaryDirectory(prefix="k3rl-team-") as folder:
-            actors = [ray.remote(num_cpus=1, num_gpus=gpus)(_Actor).remote() for _ in range(workers)]
-            cluster, meeting = Cluster(ray, actors), f"file://{folder}/meeting"
-            cluster.get([a.start.remote(recipe, run, Team(n, workers), meeting) for n, a in enumerate(actors)])
-            yield cluster
-    finally:
-        ray.shutdown()
+    with ExitStack() as cleanup:
+        cleanup.callback(ray.shutdown)
+        if pools := NodePools.start(recipe.sandbox) if with_pools else None:
+            cleanup.callback(pools.close)
+        cleanup.callback((scratch := Scratch()).remove)
+        actors = [ray.remote(num_cpus=1, num_gpus=gpus)(_Actor).remote() for _ in range(workers)]
+        for actor in actors:  # first, so that none starts a sandbox in a pool that is closing
+            cleanup.callback(ray.kill, actor)
+        cluster, meeting = Cluster(ray, actors), f"file://{scratch.path}/meeting"
+        cluster.get([a.start.remote(recipe, run, Team(n, workers), meeting, pools) for n, a in enumerate(actors)])
+        yield cluster

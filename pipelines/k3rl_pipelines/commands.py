@@ -17,15 +17,24 @@ from k3rl_envs.registry import DataConfig, load_environment
 from k3rl_envs.verifiers.code import verify_code
 from k3rl_envs.verifiers.math import verify_math
 from k3rl_pipelines.preflight import check_sandbox
-from k3rl_sandbox import Sandboxes
+from k3rl_sandbox import SandboxConfig, Sandboxes
+from k3rl_sandbox.config import Backend
 
 
 def evaluate(
-    path: str, env: str, effort: Effort, n: int, seed: int, temperature: float, max_tokens: int, data: Path | None
+    path: str,
+    env: str,
+    effort: Effort,
+    n: int,
+    seed: int,
+    temperature: float,
+    max_tokens: int,
+    data: Path | None,
+    backend: Backend,
 ) -> dict[str, Any]:
-    environment, sandboxes = load_environment(env, DataConfig(eval=data)), Sandboxes()
-    if environment.needs_sandbox:
-        check_sandbox(sandboxes)
+    environment, sandboxes = load_environment(env, DataConfig(eval=data)), Sandboxes(SandboxConfig(backend=backend))
+    if environment.needs_sandbox or environment.needs_processes:
+        check_sandbox(sandboxes.config, environment)
     tune_process(available_cores())
     chat, model = load_chat(path), load_model(path)
     if isinstance(model, K3Model):  # packed experts were trained with QAT, and are evaluated so
@@ -39,11 +48,12 @@ def evaluate(
     return summarize(episodes)
 
 
-def verify(kind: str, file: Path) -> Iterator[float]:
+def verify(kind: str, file: Path, backend: Backend) -> Iterator[float]:
     """Each row's reward. The whole file is checked first, so bad input gives no partial output."""
     against = "answer" if kind == "math" else "tests"
     rows = [(row.fields["response"], row.fields[against]) for row in read_rows(file, ("response", against))]
     if kind == "math":
         return (verify_math(response, answer) for response, answer in rows)
-    check_sandbox(sandboxes := Sandboxes())
+    sandboxes = Sandboxes(SandboxConfig(backend=backend))
+    check_sandbox(sandboxes.config)
     return (asyncio.run(verify_code(response, tests, sandboxes)) for response, tests in rows)

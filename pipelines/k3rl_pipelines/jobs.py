@@ -6,7 +6,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -15,16 +15,19 @@ from k3rl.chat import EFFORTS, Conversation, Effort, load_chat, render
 from k3rl.env import Task
 from k3rl.errors import RunError
 from k3rl.files import atomic
+from k3rl.model.base import LanguageModel
 from k3rl.model.store import save_model
-from k3rl.rollout import Episode
+from k3rl.rollout import Episode, Runner
 from k3rl.seeds import derive
 from k3rl.team import SOLO, Team
+from k3rl.train.checkpoint import Checkpoints
 from k3rl.train.sft import train_sft
 from k3rl.train.trainer import Metrics
 from k3rl_pipelines.recipe import Recipe
 from k3rl_pipelines.rundir import RunDirectory
 from k3rl_pipelines.stages import Job
 from k3rl_pipelines.workbench import Workbench
+from k3rl_sandbox.pool import Call
 from k3rl_teachers.budgets import measure_budgets
 from k3rl_teachers.distill import train_student
 from k3rl_teachers.experts import Expert, previous_effort
@@ -46,29 +49,31 @@ def _read_lines(path: Path) -> list[dict[str, Any]]:
 
 
 class Worker:
-    def __init__(self, recipe: Recipe, run: RunDirectory, team: Team = SOLO) -> None:
-        self.recipe, self.run, self.bench = recipe, run, Workbench(recipe)
+    def __init__(self, recipe: Recipe, run: RunDirectory, team: Team = SOLO, pool: Call | None = None) -> None:
+        self.recipe, self.run, self.bench = recipe, run, Workbench(recipe, pool)
         self._whole_team = self._team = team
         self._job = ""
 
     def do(self, job: Job) -> Result:
         """Each member of a team calls this for a shared job; the leader's result is the job's."""
         self._team, self._job = self._whole_team if job.team else SOLO, job.name
-        started = time.time()
+        kept = self.run.metrics(job.name)  # of the steps before a checkpoint, whose time counts too
+        started = time.time() - sum(row.get("rollout_seconds", 0) + row.get("update_seconds", 0) for row in kept)
         result = getattr(self, f"_{job.stage}")(*job.arguments)
         return {"started": started, "seconds": time.time() - started, "steps": 0} | result
 
-    def _record(self, step: int, total: int, metrics: Metrics) -> None:
+    def _record(self, total: int, metrics: Metrics) -> None:
         if self._team.leads:
             with self.run.metrics_file(self._job).open("a") as file:
-                file.write(json.dumps({"step": step, "total": total, "time": time.time()} | metrics) + "\n")
+                file.write(json.dumps(metrics | {"total": total, "time": time.time()}) + "\n")
 
     def _train(self, steps: Iterable[Metrics], total: int) -> Result:
-        episodes = 0.0
-        for step, metrics in enumerate(steps, 1):
-            self._record(step, total, metrics)
-            episodes += metrics.get("episodes", 0)
-        return {"steps": total, "episodes": int(episodes)}
+        for metrics in steps:
+            self._record(total, metrics)
+        return {"steps": total}
+
+    def _checkpoints(self) -> Checkpoints:
+        return Checkpoints(self.run.checkpoints(self._job), self.recipe.checkpoint, self._team)
 
     def _counter(self, total: int) -> Callable[[Episode], None]:
         """A callback that records progress through `total` episodes, a hundred times at most."""
@@ -76,7 +81,7 @@ class Worker:
 
         def count(_: Episode) -> None:
             if (step := next(finished)) % (total // 100 + 1) == 0 or step == total:
-                self._record(step, total, {})
+                self._record(total, {"step": step})
 
         return count
 
@@ -91,7 +96,8 @@ class Worker:
         own = {name: team.share(episodes) for name, episodes in planned.items()}
         count = self._counter(sum(map(len, own.values())))
         for name, episodes in own.items():
-            synthesis.play_demonstrations(bench.environments[name], episodes, bench.sandboxes, count)
+            environment, retries = bench.environments[name], recipe.rollout.sandbox_retries
+            synthesis.play_demonstrations(environment, episodes, bench.sandboxes, count, retries)
         episodes = [episode for part in own.values() for episode in part]
         if (unplayed := [episode for episode in episodes if not episode.ending]) and recipe.model.path:
             bench.runner(bench.open(recipe.model.path), load_chat(recipe.model.path)).run(unplayed, on_finish=count)
@@ -149,21 +155,27 @@ class Worker:
         pool = [(Task(row["prompt"], row["data"]), row["base"]) for row in rows]
         return Expert(domain, effort, self.bench.environments[domain], pool, self.recipe.rl, self.recipe.seed)
 
+    def policy(self, job: str) -> tuple[LanguageModel, Runner]:
+        """The model that an RL or distillation job starts from, ready to train, and a runner on it."""
+        chain, _, effort = job.rpartition("/")
+        before = previous_effort(cast(Effort, effort)) if chain else None
+        model = self.bench.open_to_train(self.run.model(f"{chain}/{before}" if before else "sft"), adapter=True)
+        return model, self.bench.runner(model, load_chat(self.run.model("sft")))
+
     def _rl(self, domain: str, effort: Effort) -> Result:
-        before, sft = previous_effort(effort), self.run.model("sft")
-        model = self.bench.open_to_train(self.run.model(f"rl/{domain}/{before}") if before else sft, adapter=True)
-        steps = self.expert(domain, effort).train(model, self.bench.runner(model, load_chat(sft)))
-        result = self._train(steps, self.recipe.rl.steps)
-        self.bench.save(model, self.run.model(self._job), base=sft)
+        model, runner = self.policy(self._job)
+        result = self._train(
+            self.expert(domain, effort).train(model, runner, self._checkpoints()), self.recipe.rl.steps
+        )
+        self.bench.save(model, self.run.model(self._job), base=self.run.model("sft"))
         return result
 
     def _distill(self) -> Result:
         recipe, bench, sft = self.recipe, self.bench, self.run.model("sft")
         folders = {f"{d}/{e}": self.run.model(f"rl/{d}/{e}") for d in recipe.domains for e in EFFORTS}
         teachers = TeacherPool(folders, lambda path: bench.open(path, torch.device("cpu")), bench.device)
-        model = bench.open_to_train(sft, adapter=True)
-        runner = bench.runner(model, load_chat(sft))
-        steps = train_student(model, runner, teachers, recipe.distill, recipe.seed, self._team)
+        model, runner = self.policy(self._job)
+        steps = train_student(model, runner, teachers, recipe.distill, recipe.seed, self._team, self._checkpoints())
         result = self._train(steps, recipe.distill.steps)
         if self._team.leads:
             bench.save(model, self.run.model("distill"), base=sft)

@@ -22,6 +22,7 @@ _MIRRORED = ".mirrored"
 @dataclass
 class _Followed:
     bar: TaskID
+    first_step: int
     started: float = field(default_factory=time.monotonic)
     printed: float = field(default_factory=time.monotonic)
     mirrored: float = field(default_factory=time.monotonic)
@@ -62,8 +63,10 @@ class Monitor:
             transient=True,
         )
 
-    def start(self, job: Job) -> None:
-        self._followed[job] = _Followed(self.bars.add_task(job.name, total=None, headline=""))
+    def start(self, job: Job, first_step: int = 0) -> None:
+        self._followed[job] = _Followed(self.bars.add_task(job.name, total=None, headline=""), first_step)
+        if first_step:
+            self._console.print(f"{job.name:<22} goes on after step {first_step}", markup=False, highlight=False)
         self._tracker.set_status(_child_run(job), "RUNNING")
 
     def poll(self) -> None:
@@ -117,6 +120,7 @@ class Monitor:
             followed.points += [Point(name, value, step, when) for name, value in row.items()]
         self.bars.update(followed.bar, completed=step, total=total, headline=_headline(row))
         if not self._console.is_terminal and (now := time.monotonic()) - followed.printed > _LINE_SECONDS:
-            followed.printed, left = now, timedelta(seconds=round((now - followed.started) / step * (total - step)))
+            pace = (now - followed.started) / max(1, step - followed.first_step)
+            followed.printed, left = now, timedelta(seconds=round(pace * (total - step)))
             line = f"{job.name:<22} {step}/{total}  {left} left  {_headline(row)}"
             self._console.print(line.rstrip(), markup=False, highlight=False, soft_wrap=True)

@@ -7,7 +7,7 @@ import torch
 from k3rl.chat import EFFORTS
 from k3rl.model.k3 import K3Model, release
 from k3rl.model.k3.moe import ExpertMatrices
-from k3rl.model.locate import adapter_base, is_k3, locate
+from k3rl.model.locate import is_k3, locate_base
 from k3rl_pipelines import preflight
 from k3rl_pipelines.cluster import threads_per_worker
 from k3rl_pipelines.recipe import Recipe
@@ -19,9 +19,7 @@ def _skeleton(recipe: Recipe) -> tuple[torch.nn.Module, str]:
     """The model on the meta device, and how it will run."""
     config = recipe.model.k3
     if recipe.model.path:
-        folder = locate(recipe.model.path, weights=False)
-        while base := adapter_base(folder):
-            folder = locate(base, weights=False)
+        folder = locate_base(recipe.model.path, weights=False)
         if not is_k3(folder):
             from transformers import AutoModelForCausalLM
 

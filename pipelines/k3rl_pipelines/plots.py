@@ -18,8 +18,7 @@ _MARKERS = {"max": "^", "high": "s", "low": "v"}
 
 def _series(run: RunDirectory, jobs: list[str], metric: str) -> list[float]:
     """One metric through consecutive jobs."""
-    done = [job for job in jobs if run.is_done(job) and run.metrics_file(job).exists()]
-    return [row[metric] for job in done for row in run.metrics(job)]
+    return [row[metric] for job in filter(run.is_done, jobs) for row in run.metrics(job)]
 
 
 def _curves(recipe: Recipe, run: RunDirectory) -> Figure:

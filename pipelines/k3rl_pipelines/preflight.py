@@ -10,14 +10,15 @@ import torch
 
 from k3rl.chat import load_chat
 from k3rl.data.qa import read_problems
+from k3rl.env import Environment
 from k3rl.errors import InputError
 from k3rl.model.k3 import K3Model, release
-from k3rl.model.locate import adapter_base, is_k3, locate
+from k3rl.model.locate import is_k3, locate_base
 from k3rl.model.shards import Shards
 from k3rl_envs.math import Math
 from k3rl_envs.registry import load_environment
 from k3rl_pipelines.recipe import Recipe
-from k3rl_sandbox import Sandboxes, SandboxUnavailable
+from k3rl_sandbox import SandboxConfig, Sandboxes, SandboxUnavailable
 
 _log = logging.getLogger(__name__)
 
@@ -32,8 +33,13 @@ def identity(recipe: Recipe) -> dict[str, Any]:
     return settings
 
 
-def check_sandbox(sandboxes: Sandboxes) -> None:
+def check_sandbox(config: SandboxConfig, environment: Environment | None = None) -> None:
+    """Start one sandbox, of the kind that the environment's first task needs. That also builds its image."""
+
     async def try_one() -> None:
+        sandboxes = Sandboxes(config)
+        if environment:
+            sandboxes = environment.new_state(next(iter(environment.tasks("eval", 0))), sandboxes).sandboxes
         await (await sandboxes.start()).close()
 
     try:
@@ -42,12 +48,13 @@ def check_sandbox(sandboxes: Sandboxes) -> None:
         raise InputError(str(error)) from None
 
 
-def check_environments(recipe: Recipe) -> bool:
-    """Returns whether any needs a sandbox."""
-    needs_sandbox = False
+def check_environments(recipe: Recipe) -> list[Environment]:
+    """Returns those that need a sandbox."""
+    sandboxed = []
     for name, domain in recipe.domains.items():
         environment = load_environment(domain.env, recipe.data)
-        needs_sandbox |= environment.needs_sandbox
+        if environment.needs_sandbox or environment.needs_processes or environment.needs_network:
+            sandboxed.append(environment)
         if isinstance(environment, Math):
             if recipe.data.train is None:
                 raise InputError("The math environment needs training problems: give data.train=FILE.")
@@ -58,7 +65,7 @@ def check_environments(recipe: Recipe) -> bool:
                 raise InputError(f"domains.{name}: {domain.env} has no {words} tasks.")
     if (recipe.data.train or recipe.data.eval) and all(d.env != "math" for d in recipe.domains.values()):
         raise InputError("No domain of this recipe reads data.train or data.eval. Use the math recipe for them.")
-    return needs_sandbox
+    return sandboxed
 
 
 def check_model(recipe: Recipe) -> None:
@@ -70,9 +77,7 @@ def check_model(recipe: Recipe) -> None:
         with torch.device("meta"):
             K3Model(recipe.model.k3).set_qat(recipe.model.qat)
         return
-    folder = locate(recipe.model.path)
-    while base := adapter_base(folder):
-        folder = locate(base)
+    folder = locate_base(recipe.model.path)
     if is_k3(folder):
         release.read_config(folder / "config.json")
     Shards(folder)

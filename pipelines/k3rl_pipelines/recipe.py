@@ -11,6 +11,7 @@ from k3rl.rollout import RolloutConfig
 from k3rl.settings import Settings
 from k3rl.synthesis import SynthesisConfig
 from k3rl.tracking import TrackingConfig
+from k3rl.train.checkpoint import CheckpointConfig
 from k3rl.train.sft import SftConfig
 from k3rl_envs.registry import DataConfig
 from k3rl_sandbox import SandboxConfig
@@ -69,6 +70,7 @@ class Recipe(Settings):
     rl: RlConfig = RlConfig()
     distill: DistillConfig = DistillConfig()
     eval: EvalConfig = EvalConfig()
+    checkpoint: CheckpointConfig = CheckpointConfig()
     placement: PlacementConfig = PlacementConfig()
     tracking: TrackingConfig = TrackingConfig()
 

@@ -16,7 +16,9 @@ from k3rl_envs.registry import source_file
 from k3rl_pipelines.recipe import Recipe, flatten
 
 BUILT_IN = {path.stem: path for path in sorted((Path(__file__).parent / "recipes").glob("*.yaml"))}
-_TEXT_KEYS = re.compile(r"model\.path|data\.(train|eval)|domains\.[^.]+\.env|tracking\.experiment")
+_TEXT_KEYS = re.compile(
+    r"model\.path|data\.(train|eval)|domains\.[^.]+\.env|tracking\.experiment|sandbox\.image\.(files|oci)"
+)
 
 
 class _Loader(yaml.SafeLoader):
@@ -99,7 +101,7 @@ def _anchor(tree: dict[str, Any], folder: Path) -> dict[str, Any]:
         if not (_TEXT_KEYS.fullmatch(key) and isinstance(value, str)):
             continue
         path = folder / Path(value).expanduser()
-        is_file = key.startswith("data.") or (key.endswith(".env") and source_file(value))
+        is_file = key.startswith(("data.", "sandbox.image.files")) or (key.endswith(".env") and source_file(value))
         if is_file or (key == "model.path" and path.is_dir()):
             tree = _merge(tree, _parse_override(f"{key}={path.resolve()}"))
     return tree

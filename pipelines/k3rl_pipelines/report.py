@@ -13,6 +13,7 @@ from k3rl_pipelines.rundir import FORMAT, RunDirectory
 from k3rl_pipelines.stages import STAGES, all_jobs
 
 MODELS = {"sft": "SFT", "experts": "Expert", "student": "Student"}
+_ROLLOUTS = {"finished": "episodes"} | {name: name for name in ("paused", "resumed", "sandbox_retries", "lost")}
 
 
 def _busy_seconds(results: list[dict[str, Any]]) -> float:
@@ -38,6 +39,7 @@ def build_report(recipe: Recipe, run: RunDirectory) -> dict[str, Any]:
             models["export"] = "export"
         elif job.stage == "eval":
             cells[job.arguments[0]] |= result["cells"]
+    steps = [row for job in done if job.stage in ("rl", "distill") for row in run.metrics(job.name)]
     by_stage = {stage: [result for job, result in done.items() if job.stage == stage] for stage in STAGES}
     return {
         "version": FORMAT,
@@ -48,8 +50,7 @@ def build_report(recipe: Recipe, run: RunDirectory) -> dict[str, Any]:
             for stage, results in by_stage.items()
             if results
         },
-        # Every episode of a step runs to its end, so none is ever paused.
-        "rollouts": {"finished": sum(result.get("episodes", 0) for result in done.values()), "paused": 0, "resumed": 0},
+        "rollouts": {name: sum(row.get(metric, 0) for row in steps) for name, metric in _ROLLOUTS.items()},
     }
 
 

@@ -14,7 +14,6 @@ from k3rl_pipelines.recipe import Recipe
 from k3rl_pipelines.report import build_report, write_report
 from k3rl_pipelines.rundir import RunDirectory
 from k3rl_pipelines.stages import Job, all_jobs
-from k3rl_sandbox import Sandboxes
 
 
 def _unfinished(recipe: Recipe, run: RunDirectory, stages: list[str]) -> list[Job]:
@@ -36,9 +35,9 @@ def _run_jobs(waiting: list[Job], run: RunDirectory, cluster: Cluster, monitor: 
         for job in list(waiting):
             if job.stage == stage and all(map(run.is_done, job.needs)) and cluster.has_room(job):
                 waiting.remove(job)
-                run.clear(job.name)
+                kept = run.rewind(job.name)
                 cluster.submit(job)
-                monitor.start(job)
+                monitor.start(job, kept)
         for job, result in cluster.collect(timeout=0.5).items():
             run.finish(job.name, result)
             monitor.finish(job)
@@ -47,16 +46,16 @@ def _run_jobs(waiting: list[Job], run: RunDirectory, cluster: Cluster, monitor: 
 
 def run_recipe(recipe: Recipe, out: Path, stages: list[str], console: Console) -> dict[str, Any]:
     """Returns the report, as written to `out/report.json`."""
-    run, needs_sandbox = RunDirectory(out), preflight.check_environments(recipe)
+    run, sandboxed = RunDirectory(out), preflight.check_environments(recipe)
     settings = preflight.identity(recipe)
     run.check(settings)
     if _unfinished(recipe, run, stages):
-        if needs_sandbox:
-            preflight.check_sandbox(Sandboxes(recipe.sandbox))
+        for environment in sandboxed:
+            preflight.check_sandbox(recipe.sandbox, environment)
         preflight.check_model(recipe)
-    with run.open(settings):
+    with run.open(recipe, settings):
         if jobs := _unfinished(recipe, run, stages):
-            _run_tracked(recipe, run, jobs, console)
+            _run_tracked(recipe, run, jobs, console, bool(sandboxed))
         else:
             console.print(f"Nothing to do: these stages have finished in {run.path}.", markup=False, soft_wrap=True)
             if not (run.path / "report.json").exists():
@@ -64,14 +63,14 @@ def run_recipe(recipe: Recipe, out: Path, stages: list[str], console: Console) -
         return build_report(recipe, run)
 
 
-def _run_tracked(recipe: Recipe, run: RunDirectory, jobs: list[Job], console: Console) -> None:
+def _run_tracked(recipe: Recipe, run: RunDirectory, jobs: list[Job], console: Console, pools: bool) -> None:
     tracker, status = Tracker(run.path, recipe.tracking, recipe.flat()), "FAILED"
     monitor = Monitor(run, tracker, console)
     (run.path / "report.json").unlink(missing_ok=True)  # so that a killed run leaves no outdated one
     tracker.set_status("", "RUNNING")
     try:
         monitor.catch_up(job for job in all_jobs(recipe) if run.is_done(job.name))
-        with local_cluster(recipe, run) as cluster, monitor.bars:
+        with local_cluster(recipe, run, pools) as cluster, monitor.bars:
             _run_jobs(jobs, run, cluster, monitor)
         for file in write_report(recipe, run):
             tracker.attach(file)

@@ -11,7 +11,10 @@ STAGES = ("synth", "sft", "budgets", "rl", "distill", "eval", "export")
 #: Stages that only prepare another, and so run with it under --only.
 _PREPARED_BY = {"sft": "synth", "rl": "budgets"}
 #: Settings that change how a run is carried out, not what it means.
-_FREE = ("placement.", "tracking.", "engine.", "sandbox.", "deterministic", "rollout.max_episodes", "rollout.sandbox_")
+_FREE: tuple[str, ...] = ("placement.", "tracking.", "engine.", "sandbox.", "checkpoint.", "deterministic")
+_FREE += ("rollout.max_episodes", "rollout.sandbox_retries")
+#: The stage whose models each part of the evaluation measures.
+_EVALUATED = {"eval/sft": "sft", "eval/experts": "rl", "eval/student": "distill"}
 
 
 @dataclass(frozen=True)
@@ -59,11 +62,12 @@ def chosen_stages(until: str | None, only: str | None) -> list[str]:
     return list(STAGES[: STAGES.index(until) + 1] if until else STAGES)
 
 
-def stages_shaped_by(key: str) -> tuple[str, ...]:
-    """The stages whose results would differ if the setting `key` did."""
+def folders_shaped_by(key: str) -> tuple[str, ...]:
+    """The folders of a run whose results would differ if the setting `key` did."""
     section = key.split(".")[0]
     if key.startswith(_FREE):
         return ()
     if section == "eval":
-        return ("eval",)
-    return STAGES[STAGES.index(section) :] if section in STAGES else STAGES
+        return tuple(_EVALUATED)
+    later = STAGES[STAGES.index(section) :] if section in STAGES else STAGES
+    return (*(stage for stage in later if stage != "eval"), *(f for f, stage in _EVALUATED.items() if stage in later))

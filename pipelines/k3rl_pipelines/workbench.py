@@ -22,12 +22,13 @@ from k3rl.seeds import derive
 from k3rl_envs.registry import load_environment
 from k3rl_pipelines.recipe import Recipe
 from k3rl_sandbox import Sandboxes
+from k3rl_sandbox.pool import Call
 
 
 class Workbench:
-    def __init__(self, recipe: Recipe) -> None:
+    def __init__(self, recipe: Recipe, pool: Call | None = None) -> None:
         self.recipe, self.device = recipe, torch.device(recipe.placement.device)
-        self.sandboxes = Sandboxes(recipe.sandbox)
+        self.sandboxes = Sandboxes(recipe.sandbox, pool)
         self._dtype = getattr(torch, recipe.model.dtype)
 
     @cached_property

@@ -1,12 +1,14 @@
 """Starting and restoring a sandbox of any back end. Nothing ever runs on the host instead."""
 
 import importlib
+import logging
+import shutil
 from pathlib import Path
 from typing import Any, get_args
 
 from k3rl_sandbox import snapshots
 from k3rl_sandbox.config import Backend, SandboxConfig
-from k3rl_sandbox.protocol import Sandbox
+from k3rl_sandbox.protocol import Sandbox, SandboxError
 
 #: Each has `async start(config)`, and `async restore(config, directory, details)`, which may leave it paused.
 _MODULES = {"bubblewrap": "bubblewrap", "qemu": "vm.microvm", "firecracker": "vm.microvm", "e2b": "e2b"}
@@ -37,3 +39,15 @@ async def restore(directory: str | Path, *, paused: bool = False) -> Sandbox:
         await box.close()
         raise
     return box
+
+
+async def discard(directory: str | Path) -> None:
+    """Delete a snapshot, and whatever a server holds for it."""
+    try:
+        config, details = snapshots.read(Path(directory))
+        if config.backend == "e2b":
+            await _module(config.backend).discard(config, details)
+    except SandboxError as error:
+        logging.getLogger(__name__).warning("A snapshot was not deleted: %s", error)
+    else:
+        shutil.rmtree(directory, ignore_errors=True)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pydantic import Field
 
 from k3rl.env import Environment, Task
-from k3rl.rollout import Episode, Runner
+from k3rl.rollout import Episode, Runner, scored
 from k3rl.seeds import derive
 from k3rl.settings import Settings
 
@@ -46,4 +46,5 @@ def measure_budgets(
         for n, task in enumerate(tasks)
     ]
     runner.run([episode for group in groups for episode in group], verify=False, on_finish=on_finish)
-    return [(task, max(1, *(tokens_spent(e, environment) for e in group))) for task, group in zip(tasks, groups)]
+    measured = filter(None, map(scored, groups))
+    return [(group[0].task, max(1, *(tokens_spent(e, environment) for e in group))) for group in measured]

@@ -10,10 +10,12 @@ from torch import Tensor
 
 from k3rl.chat import EFFORTS
 from k3rl.model.base import LanguageModel
-from k3rl.rollout import Episode, Runner
+from k3rl.rollout import Episode, Group, Runner
 from k3rl.seeds import derive
 from k3rl.team import SOLO, Team
-from k3rl.train.policy import Group, PolicyConfig, sampled_segments, train_policy
+from k3rl.train import scoring
+from k3rl.train.checkpoint import Checkpoints
+from k3rl.train.policy import PolicyConfig, sampled_segments, train_policy
 from k3rl.train.trainer import Metrics
 from k3rl_teachers.pool import TeacherPool
 
@@ -41,29 +43,36 @@ def plan_problems(runner: Runner, config: DistillConfig, seed: int) -> list[Epis
 
 
 def train_student(
-    model: LanguageModel, runner: Runner, teachers: TeacherPool, config: DistillConfig, seed: int, team: Team = SOLO
+    model: LanguageModel,
+    runner: Runner,
+    teachers: TeacherPool,
+    config: DistillConfig,
+    seed: int,
+    team: Team = SOLO,
+    checkpoints: Checkpoints | None = None,
 ) -> Iterator[Metrics]:
     planned = plan_problems(runner, config, seed)
 
-    def problems(step: int) -> list[Group]:
-        numbers = range(step * config.problems, (step + 1) * config.problems)
-        return [
-            [Episode(p.domain, p.task, p.effort, derive("distill", seed, n, k)) for k in range(config.samples)]
-            for n, p in zip(numbers, planned[numbers.start : numbers.stop])
-        ]
+    def problem(n: int) -> Group:
+        p = planned[n]
+        return [Episode(p.domain, p.task, p.effort, derive("distill", seed, n, k)) for k in range(config.samples)]
 
     def advantages(step: int, groups: list[Group]) -> tuple[list[Tensor], Metrics]:
         by_teacher = defaultdict(list)
         for group in groups:
             by_teacher[f"{group[0].domain}/{group[0].effort}"].append(group)
-        rewards = {}
+        # The reward is about the student as it is now, which is the sampler only for this step's tokens.
+        older = [segment for segment in sampled_segments(groups) if segment.versions[0] < step]
+        rescored = scoring.score(model, older, config.temperature, config.micro_batch_tokens)
+        students, rewards = dict(zip(map(id, older), rescored)), {}
         for name, own in by_teacher.items():
             segments = sampled_segments(own)
             scores = teachers.score(name, segments, config.temperature, config.micro_batch_tokens)
             for segment, score in zip(segments, scores):
-                rewards[id(segment)] = distillation_reward(score, torch.tensor(segment.logprobs), config.reward_clip)
+                student = students.get(id(segment), torch.tensor(segment.logprobs))
+                rewards[id(segment)] = distillation_reward(score, student, config.reward_clip)
         per_token = [rewards[id(segment)] for segment in sampled_segments(groups)]
         return per_token, {"reverse_kl": -torch.cat(per_token).mean().item() if per_token else 0.0}
 
     # The verifier has no say in distillation, so it is not run.
-    return train_policy(model, runner, problems, advantages, config, team, verify=False)
+    return train_policy(model, runner, problem, advantages, config, team, verify=False, checkpoints=checkpoints)

@@ -15,11 +15,12 @@ from torch import Tensor
 from k3rl.chat import EFFORTS, Effort
 from k3rl.env import Environment
 from k3rl.model.base import LanguageModel
-from k3rl.rollout import Episode, Runner
+from k3rl.rollout import Episode, Group, Runner
 from k3rl.seeds import derive
 from k3rl.settings import Settings
+from k3rl.train.checkpoint import Checkpoints
 from k3rl.train.objective import group_advantages
-from k3rl.train.policy import Group, PolicyConfig, sampled_segments, train_policy
+from k3rl.train.policy import PolicyConfig, sampled_segments, train_policy
 from k3rl.train.trainer import Metrics
 from k3rl_teachers.budgets import Budgeted, annealed_multiplier, budgeted_reward, tokens_spent
 
@@ -63,9 +64,9 @@ class Expert:
     config: RlConfig
     seed: int
 
-    def train(self, model: LanguageModel, runner: Runner) -> Iterator[Metrics]:
+    def train(self, model: LanguageModel, runner: Runner, checkpoints: Checkpoints | None = None) -> Iterator[Metrics]:
         warned = False
-        for metrics in train_policy(model, runner, self.problems, self.advantages, self.config):
+        for metrics in train_policy(model, runner, self.problem, self.advantages, self.config, checkpoints=checkpoints):
             if metrics["over_budget"] > 0.95 and not warned:
                 warned = True
                 _log.warning(
@@ -75,14 +76,11 @@ class Expert:
                 )
             yield metrics
 
-    def problems(self, step: int) -> list[Group]:
-        """The step's part of an endless run of shuffled epochs over the pool."""
-        config, groups, seed = self.config, [], derive("rl", self.seed, self.domain, self.effort)
-        for n in range(step * config.problems, (step + 1) * config.problems):
-            epoch, place = divmod(n, len(self.pool))
-            task, _ = self.pool[_shuffled(len(self.pool), derive(seed, epoch))[place]]
-            groups.append([Episode(self.domain, task, self.effort, derive(seed, n, k)) for k in range(config.samples)])
-        return groups
+    def problem(self, n: int) -> Group:
+        """The nth of an endless run of shuffled epochs over the pool."""
+        seed, (epoch, place) = derive("rl", self.seed, self.domain, self.effort), divmod(n, len(self.pool))
+        task, _ = self.pool[_shuffled(len(self.pool), derive(seed, epoch))[place]]
+        return [Episode(self.domain, task, self.effort, derive(seed, n, k)) for k in range(self.config.samples)]
 
     def multiplier(self, step: int) -> float:
         start, end = (getattr(self.config.multipliers, e) for e in (previous_effort(self.effort) or "max", self.effort))

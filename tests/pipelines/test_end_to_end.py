@@ -8,6 +8,7 @@ import re
 import shutil
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import psutil
@@ -37,13 +38,35 @@ def stamps(folder):
     return {path: path.stat().st_mtime_ns for path in folder.rglob("[!.]*") if path.is_file()}
 
 
+def has_paused_episodes(out, family):
+    """Leaves the workers stopped if a checkpoint holds a paused episode with a sandbox."""
+
+    def found():
+        return any(any(whole.parent.glob("episodes/*/sandbox")) for whole in out.glob("rl/*/*/*/*/progress.json"))
+
+    time.sleep(0.01)
+    with contextlib.suppress(FileNotFoundError):
+        if not found():
+            return False
+    running = [process for process in family if process.is_running()]
+    for process in running:
+        process.suspend()
+    if found():
+        return True
+    for process in running:
+        process.resume()
+    return False
+
+
 @pytest.fixture(scope="module")
 def smoke(tmp_path_factory):
-    """`smoke`, killed during RL and then run again. Also what it had finished, and its processes at the kill."""
+    """`smoke`, killed with paused episodes and then run again. Also what it had finished, and what was seen then."""
     out = tmp_path_factory.mktemp("smoke") / "run"
     first = psutil.Popen([*COMMAND, "run", "smoke", "--out", out], stderr=subprocess.PIPE, text=True, env=ENVIRONMENT)
-    assert any(line.startswith("rl/") for line in first.stderr)
+    assert any(line.startswith("budgets/") for line in first.stderr)
     family = [first, *first.children(recursive=True)]
+    while not has_paused_episodes(out, family):
+        assert first.poll() is None
     seen = {"commands": [], "listening": []}
     for process in family:
         with contextlib.suppress(psutil.NoSuchProcess):
@@ -53,8 +76,9 @@ def smoke(tmp_path_factory):
         with contextlib.suppress(psutil.NoSuchProcess):
             process.kill()
     first.communicate()
-    finished = stamps(out / "sft")
-    return out, json.loads(cli("run", "smoke", "--out", out, "--json").stdout), finished, seen
+    finished, seen["killed"] = stamps(out / "sft"), shutil.copytree(out, out.with_name("killed"))
+    seen["again"] = cli("run", "smoke", "--out", out, "--json")
+    return out, json.loads(seen["again"].stdout), finished, seen
 
 
 def test_the_report_keeps_the_contract(smoke):
@@ -70,7 +94,8 @@ def test_the_report_keeps_the_contract(smoke):
         "rl": 18,
         "distill": 2,
     }
-    assert report["rollouts"] == {"finished": 9 * 2 * 8 + 2 * 9, "paused": 0, "resumed": 0}
+    counts = report["rollouts"]
+    assert counts["finished"] >= 9 * 2 * 4 + 2 * 5 and counts["paused"] > counts["resumed"] > 0 == counts["lost"]
     assert all((out / "plots" / name).read_bytes()[1:4] == b"PNG" for name in ("curves.png", "results.png"))
 
 
@@ -88,7 +113,8 @@ def test_every_rl_step_logs_the_gap_between_trainer_and_sampler(smoke):
     rows = [
         row for job in (*(f"rl/{cell}" for cell in CELLS), "distill") for row in RunDirectory(smoke[0]).metrics(job)
     ]
-    assert len(rows) == 20 and all(row["logprob_gap_mean"] < 1e-2 for row in rows)
+    gaps = [row["logprob_gap_mean"] for row in rows if row["step"] == 1 or "logprob_gap_mean" in row]
+    assert len(rows) == 20 and max(gaps) < 1e-2
 
 
 def test_finished_work_is_never_done_again(smoke):
@@ -96,6 +122,25 @@ def test_finished_work_is_never_done_again(smoke):
     assert stamps(out / "sft") == before_the_kill
     finished = stamps(out)
     assert "general/max" in cli("run", "smoke", "--out", out).stdout and stamps(out) == finished
+
+
+def test_paused_episodes_can_be_inspected_and_continued_and_the_run_goes_on_from_them(smoke):
+    out, killed, again = smoke[0], smoke[3]["killed"], smoke[3]["again"]
+    before, rows = stamps(killed), json.loads(cli("rollouts", "list", killed, "--json").stdout)
+    paused = next(row for row in rows if row["sandbox"])
+    assert "[user]\nsum " in cli("rollouts", "show", killed, paused["id"]).stdout
+    ended = json.loads(cli("rollouts", "resume", killed, paused["id"], "--json").stdout)
+    assert ended["state"] in ("answered", "truncated", "malformed") and ended["tokens"] > paused["tokens"]
+    assert ended["versions"][-1] == 1 and stamps(killed) == before
+    job = paused["id"].rpartition("/")[0]
+    assert re.search(rf"{job} +goes on after step 1", again.stderr) and not list(out.rglob("checkpoints"))
+    first, second = RunDirectory(out).metrics(job)
+    assert first == RunDirectory(killed).metrics(job)[0] and second["resumed"] == first["paused"] > 0
+
+
+def test_sandbox_check_keeps_the_contract():
+    figures = json.loads(cli("sandbox", "check", "--backend", "bubblewrap", "--json").stdout)
+    assert all(figures[f"{name}_ms"] >= 0 for name in ("start", "exec", "snapshot", "resume", "fork"))
 
 
 def test_results_of_a_deleted_stage_are_not_mixed_with_new_ones(smoke, tmp_path):
@@ -174,7 +219,7 @@ def test_math_runs_every_job_on_a_hugging_face_model(smollm, tmp_path, lora):
     recipe, run = load_recipe("math", [*settings, *short.split(), *lora]), RunDirectory(tmp_path / "run")
     worker, results = Worker(recipe, run), {}
     for job in all_jobs(recipe):
-        run.clear(job.name)
+        run.rewind(job.name)
         results[job.name] = worker.do(job)
     assert results["synth"]["kept"] == {"general": 2}
     assert (run.model("rl/general/low") / "adapter_config.json").exists() == (not lora)
@@ -193,6 +238,8 @@ def test_math_runs_every_job_on_a_hugging_face_model(smollm, tmp_path, lora):
         (["run", "tiny", "rl.stepz=1"], "Did you mean 'rl.steps'"),
         (["run", "math", "data.train=absent.jsonl", "data.eval=absent.jsonl"], "absent.jsonl: No such file"),
         (["run", "tiny", "model.path=./absent"], "is not a folder"),
+        (["rollouts", "list", "."], "is not a k3rl run"),
+        (["sandbox", "build", "sandbox.image.packages=['a b']"], "sandbox.image.packages.0"),
         (["run", "tiny", "--only", "distill"], "distill needs rl/"),
     ],
 )

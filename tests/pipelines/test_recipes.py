@@ -5,6 +5,7 @@ import torch
 
 from k3rl import InputError
 from k3rl.model.k3 import K3Model
+from k3rl.train.checkpoint import CheckpointConfig, Checkpoints, Progress
 from k3rl_pipelines.preflight import identity
 from k3rl_pipelines.recipe_file import BUILT_IN, load_recipe
 from k3rl_pipelines.rundir import RunDirectory
@@ -89,7 +90,7 @@ def test_each_expert_starts_from_the_effort_above_it():
 
 def finished_through_sft(folder, settings):
     run = RunDirectory(folder)
-    with run.open(settings):
+    with run.open(load_recipe("tiny"), settings):
         run.finish("synth", {})
         run.finish("sft", {})
     return run
@@ -100,6 +101,16 @@ def test_only_changes_that_shaped_a_finished_stage_are_refused(tmp_path):
     run.check(identity(load_recipe("tiny", ["rl.steps=99", "placement.workers=1"])))
     with pytest.raises(InputError, match=r"(?s)sft.steps: \d+ -> 5.*redo them: sft\.$"):
         run.check(identity(load_recipe("tiny", ["sft.steps=5"])))
+
+
+def test_a_checkpoint_binds_the_settings_and_the_sft_models_evaluation_outlasts_rl(tmp_path):
+    run = finished_through_sft(tmp_path, identity(load_recipe("tiny")))
+    run.finish("eval/sft/agent", {})
+    with Checkpoints(run.checkpoints("rl/agent/max"), CheckpointConfig()).writing(Progress(1)):
+        pass
+    run.check(identity(load_recipe("tiny", ["checkpoint.seconds=1", "distill.steps=1"])))
+    with pytest.raises(InputError, match=r"redo them: rl\.$"):
+        run.check(identity(load_recipe("tiny", ["rl.steps=5"])))
 
 
 def test_a_data_file_counts_by_its_content(tmp_path):
@@ -115,7 +126,8 @@ def test_a_data_file_counts_by_its_content(tmp_path):
 
 def test_a_second_process_and_a_foreign_folder_are_refused(tmp_path):
     run = RunDirectory(tmp_path / "run")
-    with run.open({}), pytest.raises(InputError, match="Another k3rl"), RunDirectory(run.path).open({}):
+    tiny = load_recipe("tiny")
+    with run.open(tiny, {}), pytest.raises(InputError, match="Another k3rl"), RunDirectory(run.path).open(tiny, {}):
         pass
     with pytest.raises(InputError, match="not a k3rl run"):
         RunDirectory(tmp_path).check({})

@@ -57,7 +57,7 @@ def test_the_base_budget_is_the_longest_sample_in_the_tokens_that_count(agentic,
 def test_an_experts_advantages_include_its_budget():
     replies = [say("yes", 6), say("no", 2), say("yes", 7), say("yes", 0)]
     expert = Expert("d", "low", SayYes(), [(Task("?"), 10)], RlConfig(problems=1, samples=4, anneal=0), 0)
-    groups = expert.problems(0)
+    groups = [expert.problem(0)]
     scripted_runner(lambda request: replies[request.key], {"d": SayYes()}).run(groups[0])
     advantages, metrics = expert.advantages(0, groups)  # 6.5 tokens allowed: rewards 1, 0, -1, 1
     assert [a.tolist() for a in advantages] == [[x] * len(r) for x, r in zip([0.75, -0.25, -1.25, 0.75], replies)]
@@ -66,7 +66,7 @@ def test_an_experts_advantages_include_its_budget():
 
 def test_each_epoch_visits_every_problem_once():
     expert = Expert("d", "max", SayYes(), [(Task(str(n)), 1) for n in range(6)], RlConfig(problems=4), 0)
-    order = [group[0].task.prompt for step in range(3) for group in expert.problems(step)]
+    order = [expert.problem(n)[0].task.prompt for n in range(12)]
     assert sorted(order[:6]) == sorted(order[6:]) == list("012345") and order[:6] != order[6:]
 
 

@@ -7,7 +7,7 @@ import secrets
 import shlex
 from pathlib import Path
 
-from k3rl_sandbox import SandboxError, Sandboxes
+from k3rl_sandbox import SandboxDied, SandboxError, Sandboxes
 
 _FENCE = re.compile(r"^```[ \t]*(?:python3?|py)?[ \t]*\r?\n(.*?)^```", re.DOTALL | re.MULTILINE | re.IGNORECASE)
 
@@ -31,6 +31,8 @@ async def verify_code(response: str, tests: str, sandboxes: Sandboxes, timeout: 
     box = await sandboxes.start()
     try:
         result = await box.run(_command(), timeout, marshal.dumps((extract_code(response), tests, secret), 2))
+    except SandboxDied:
+        return 0.0
     finally:
         await box.close()
     if not result.stdout.startswith("ready\n"):

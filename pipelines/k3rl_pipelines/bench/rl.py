@@ -12,9 +12,9 @@ from k3rl.engine import BuiltinEngine, EngineConfig
 from k3rl.env import Environment, State, Task
 from k3rl.model.store import load_model
 from k3rl.optim.optimizer import OptimizerConfig
-from k3rl.rollout import Episode, RolloutConfig, Runner
+from k3rl.rollout import Episode, Group, RolloutConfig, Runner
 from k3rl.train.objective import group_advantages
-from k3rl.train.policy import Group, PolicyConfig, train_policy
+from k3rl.train.policy import PolicyConfig, train_policy
 from k3rl_pipelines.bench.harness import MODEL, SYSTEM, Figures, compare, isolated, time_steps, time_trl, word_problem
 from k3rl_sandbox import Sandboxes
 
@@ -37,17 +37,22 @@ class _Toss(Environment):
 def _k3rl() -> Figures:
     model, rollout = load_model(MODEL), RolloutConfig(max_tokens=MAX_TOKENS)
     runner = Runner(BuiltinEngine(model, EngineConfig()), load_chat(MODEL), {"bench": _Toss()}, rollout, Sandboxes())
-    config = PolicyConfig(steps=STEPS, optimizer=OptimizerConfig(name="adamw", lr=LR), skip_zero_advantage=False)
+    config = PolicyConfig(
+        steps=STEPS,
+        problems=PROBLEMS,
+        samples=SAMPLES,
+        optimizer=OptimizerConfig(name="adamw", lr=LR),
+        skip_zero_advantage=False,
+    )
 
-    def problems(step: int) -> list[Group]:
-        numbers = range(step * PROBLEMS, (step + 1) * PROBLEMS)
-        return [[Episode("bench", Task(QUESTIONS[n]), "max", n * SAMPLES + k) for k in range(SAMPLES)] for n in numbers]
+    def problem(n: int) -> Group:
+        return [Episode("bench", Task(QUESTIONS[n]), "max", n * SAMPLES + k) for k in range(SAMPLES)]
 
     def advantages(step: int, groups: list[Group]) -> tuple[list[torch.Tensor], dict[str, float]]:
         pairs = (pair for group in groups for pair in zip(group, group_advantages([e.score for e in group])))
         return [torch.full((episode.trajectory.generated_tokens,), gain) for episode, gain in pairs], {}
 
-    seconds, steps = time_steps(train_policy(model, runner, problems, advantages, config), WARM_UP)
+    seconds, steps = time_steps(train_policy(model, runner, problem, advantages, config), WARM_UP)
     kept = "mean_tokens", "rollout_seconds", "update_seconds", "logprob_gap_max"
     return {"seconds": seconds} | {name: fmean(step[name] for step in steps) for name in kept}
 

@@ -10,6 +10,7 @@ import os
 import re
 import socket
 import subprocess
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -67,12 +68,9 @@ class Qemu(Machine):
         await self._start("-kernel", kernel, "-initrd", initrd, "-append", f"{kernel_options} reboot=t")
 
     async def load(self, saved: Path | None) -> None:
-        def fill() -> None:
-            memory.overlay(self.base.path / "memory", self._memory.fileno())
-            if saved:
-                memory.apply_difference(saved / "memory.diff", self._memory.fileno())
-
-        await asyncio.to_thread(fill)
+        await self._on_memory(lambda file: memory.overlay(self.base.path / "memory", file))
+        if saved:
+            await self._on_memory(lambda file: memory.apply_difference(saved / "memory.diff", file))
         await self._start("-S", "-incoming", "defer")
         with ((saved or self.base.path) / "state").open("rb") as state:
             await self._migrate("migrate-incoming", state.fileno())
@@ -83,24 +81,36 @@ class Qemu(Machine):
 
     async def save_base(self) -> None:
         await self._save_devices(self.base.path)
-        await asyncio.to_thread(memory.write_sparse, self._memory.fileno(), self.base.path / "memory")
+        await self._on_memory(lambda file: memory.write_sparse(file, self.base.path / "memory"))
 
     async def save(self, folder: Path) -> None:
         await self._save_devices(folder)
-        files = self.base.path / "memory", folder / "memory.diff"
-        await asyncio.to_thread(memory.write_difference, self._memory.fileno(), *files)
+        await self._on_memory(
+            lambda file: memory.write_difference(file, self.base.path / "memory", folder / "memory.diff")
+        )
 
     async def proceed(self) -> None:
         await self._command("cont")
 
     async def kill(self) -> None:
         await super().kill()
-        for file in self._memory, *self._sockets:
-            file.close()
+        self._memory.close()
+        for end in self._sockets:
+            end.close()
 
     @property
     def _accelerator(self) -> str:
         return json.loads((self.base.path / "base.json").read_bytes())["machine"][1]
+
+    async def _on_memory(self, work: Callable[[int], None]) -> None:
+        """In a thread with its own descriptor, because a thread runs on if the machine is killed meanwhile."""
+        own = os.fdopen(os.dup(self._memory.fileno()), "r+b", 0)
+
+        def run() -> None:
+            with own:
+                work(own.fileno())
+
+        await asyncio.to_thread(run)
 
     async def _start(self, *extra: str) -> None:
         (monitor, its_monitor), (agent, its_agent) = socket.socketpair(), socket.socketpair()

@@ -5,8 +5,9 @@ import pytest
 from k3rl import Environment, Message, Task, ToolCall, tool
 from k3rl.chat import render
 from k3rl.errors import RunError
+from k3rl.evaluation import summarize
 from k3rl.rollout import Ending, Episode
-from k3rl_sandbox import SandboxError
+from k3rl_sandbox import SandboxConfig, SandboxDied, SandboxError, Sandboxes, SandboxUnavailable
 from scripted import CHAT, scripted_runner
 
 CALL = CHAT.reply(Message("assistant", "", "hm", (ToolCall("add", {"amount": 2}),)))
@@ -100,6 +101,65 @@ def test_a_sandbox_failure_restarts_the_episode_and_is_never_a_reward():
     assert (episode.score, episode.retries, episode.trajectory) == (1, 2, play(call_then_answer).trajectory)
     with pytest.raises(RunError, match=r"keeps failing.*out of disk"):
         play(call_then_answer, Flaky(3))
+
+
+def test_an_episode_whose_sandbox_keeps_failing_is_counted_and_left_out():
+    class Cursed(Counter):
+        async def score(self, state, reply):
+            if state.task.prompt == "cursed":
+                raise SandboxError("its image is broken")
+            return await super().score(state, reply)
+
+    episodes = [Episode("d", Task(prompt), "max") for prompt in ("fine", "cursed")]
+    scripted_runner(call_then_answer, {"d": Cursed()}).run(episodes)
+    assert (episodes[1].ending, episodes[1].retries) == (Ending.LOST, 2)
+    assert summarize(episodes).items() >= {"n": 1, "lost": 1, "success": 1.0}.items()
+    with pytest.raises(RunError, match="its image is broken"):  # but many in a row are not the tasks' fault
+        many = [Episode("d", Task(prompt), "max") for prompt in ("fine", *["cursed"] * 8, "fine")]
+        scripted_runner(call_then_answer, {"d": Cursed()}, max_episodes=1).run(many)
+
+
+def test_a_machine_that_the_policy_brought_down_scores_0_and_is_not_retried():
+    class Fragile(Counter):
+        async def step(self, state, reply):
+            raise SandboxDied("it rebooted")
+
+    class Stillborn(Counter):
+        async def reset(self, state):
+            raise SandboxDied("the set-up crashed it")
+
+    episode = play(call_then_answer, Fragile())
+    assert (episode.ending, episode.score, episode.retries) == (Ending.DIED, 0, 0)
+    with pytest.raises(RunError, match="the set-up crashed it"):
+        play(call_then_answer, Stillborn())
+
+
+def test_the_verifier_works_in_a_fork():
+    class Hidden(Counter):
+        async def reset(self, state):
+            self.own = await state.sandbox()
+            await self.own.write("work", b"2")
+            return await super().reset(state)
+
+        async def score(self, state, reply):
+            await (fork := await state.sandbox()).write("hidden_test", b"x")
+            return float(await fork.read("work") == b"2" and (await self.own.run("ls")).stdout == "work\n")
+
+    assert play(call_then_answer, Hidden()).score == 1
+
+
+def test_an_environment_gets_what_it_asks_for_or_is_refused():
+    class Server(Counter):
+        needs_processes = needs_network = True
+
+        def image(self, task):
+            return f"tasks/{task.prompt}"
+
+    with pytest.raises(SandboxUnavailable, match="bubblewrap keeps only files"):
+        play(call_then_answer, Server())
+    microvms = Sandboxes(SandboxConfig(backend="qemu"))
+    asked, plain = (kind().new_state(Task("a"), microvms).sandboxes.config for kind in (Server, Counter))
+    assert (asked.network, asked.image.oci, plain.network, plain.image.oci) == (True, "tasks/a", False, None)
 
 
 def test_a_reward_of_nan_stops_the_run_and_names_the_task():

@@ -1,0 +1,77 @@
+"""Partial rollouts: keep N x K episodes in flight, and stop when a fraction of them has finished."""
+
+import asyncio
+import math
+from collections.abc import Callable
+from pathlib import Path
+
+from k3rl.rollout.episode import Episode, scored
+from k3rl.rollout.saved import SavedEpisode
+from k3rl.rollout.scheduler import Scheduler
+from k3rl.team import Team
+
+Group = list[Episode]  # attempts at one task
+
+
+def saved_episodes(folder: Path) -> dict[tuple[int, int], Path]:
+    """What `PartialRollouts.save` wrote, by problem and sample."""
+    return dict(sorted(((int(path.stem), int(path.suffix[1:])), path) for path in folder.glob("[0-9]*.[0-9]*")))
+
+
+class PartialRollouts:
+    """One team member's groups. `problem(n)` is the nth group of the whole training, unplayed."""
+
+    def __init__(
+        self, scheduler: Scheduler, problem: Callable[[int], Group], problems: int, samples: int, team: Team
+    ) -> None:
+        self._scheduler, self._problem, self._samples, self._team = scheduler, problem, samples, team
+        self._room = len(team.share(range(problems))) * samples
+        self._groups: dict[int, Group] = {}
+        self.drawn = 0  # problems, by the whole team
+
+    def top_up(self) -> None:
+        """Start whole groups in the places that are free. The members draw problems in turn."""
+        wanted = self._team.gather([max(0, self._room - len(self._scheduler)) // self._samples])
+        draws = [rank for turn in range(max(wanted)) for rank, count in enumerate(wanted) if turn < count]
+        for number, rank in enumerate(draws, self.drawn):
+            if rank == self._team.rank:
+                self._groups[number] = self._problem(number)
+                for episode in self._groups[number]:
+                    self._scheduler.add(episode)
+        self.drawn += len(draws)
+
+    def play(self, fraction: float, deadline: float) -> bool:
+        """Until `fraction` of the places are free and a group is complete. False if `deadline` came first."""
+        left_over = self._room - math.ceil(round(fraction * self._room, 6))
+
+        def enough() -> bool:
+            return len(self._scheduler) <= left_over and any(map(scored, self._complete().values()))
+
+        return self._scheduler.play(enough, deadline)
+
+    def take_complete(self) -> list[Group]:
+        return [self._groups.pop(number) for number in self._complete()]
+
+    def _complete(self) -> dict[int, Group]:
+        unfinished = set(map(id, self._scheduler.unfinished))  # an episode has its ending before its score
+        return {number: group for number, group in self._groups.items() if unfinished.isdisjoint(map(id, group))}
+
+    def save(self, folder: Path) -> None:
+        places = {id(e): folder / f"{n}.{k}" for n, group in self._groups.items() for k, e in enumerate(group)}
+        self._scheduler.save(lambda episode: places.pop(id(episode)))
+
+        async def save_finished() -> None:
+            for episode in (e for group in self._groups.values() for e in group if id(e) in places):
+                await SavedEpisode(episode).write(places[id(episode)])
+
+        asyncio.run(save_finished())
+
+    def load(self, folder: Path, drawn: int) -> None:
+        """Each group goes back to one member, whatever the size of the team that saved it."""
+        saved, self.drawn = saved_episodes(folder), drawn
+        own = set(self._team.share(sorted({number for number, _ in saved})))
+        for (number, _), path in saved.items():
+            if number in own:
+                self._groups.setdefault(number, []).append(episode := SavedEpisode.read(path).episode)
+                if not episode.ending:
+                    self._scheduler.add(episode, path)

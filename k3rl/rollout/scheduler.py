@@ -1,0 +1,167 @@
+"""Moves episodes between an engine and their environments, so that tool calls and verifiers overlap with decoding."""
+
+import asyncio
+import math
+import os
+import time
+from collections import deque
+from collections.abc import Callable
+from itertools import count
+from pathlib import Path
+from typing import TYPE_CHECKING, Self
+
+from k3rl.engine import Request
+from k3rl.errors import RunError
+from k3rl.rollout.episode import Ending, Episode
+from k3rl.rollout.player import Player
+
+if TYPE_CHECKING:
+    from k3rl.rollout.runner import Runner
+
+_MOST_LOST_IN_A_ROW = 8
+
+
+class Scheduler:
+    """Episodes are played in place. Between calls the event loop stands still, and so do the environments."""
+
+    def __init__(
+        self,
+        runner: "Runner",
+        temperature: float = 1.0,
+        verify: bool = True,
+        on_finish: Callable[[Episode], object] = lambda episode: None,
+    ) -> None:
+        self._runner, self._engine, self._temperature, self._on_finish = runner, runner.engine, temperature, on_finish
+        self._verifiers = asyncio.Semaphore(os.cpu_count() or 1) if verify else None
+        self._loop, self._keys = asyncio.Runner(), count()
+        self._waiting: deque[Player] = deque()
+        self._live: dict[int, Player] = {}
+        self._turns: dict[asyncio.Task[Request | None], Player] = {}  # in the environments' hands, oldest first
+        self._paused: list[Player] = []  # in nobody's hands
+        self._lost: list[Player] = []  # since an episode last had a score
+        self._scored = 0  # since an episode was last added
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with self._loop:
+            self._loop.run(self._abandon())
+
+    @property
+    def unfinished(self) -> list[Episode]:
+        return [player.episode for player in (*self._live.values(), *self._waiting)]
+
+    def __len__(self) -> int:
+        return len(self._live) + len(self._waiting)
+
+    def add(self, episode: Episode, saved: Path | None = None) -> None:
+        """`saved` is the folder of an episode that goes on."""
+        self._waiting.append(Player(next(self._keys), episode, saved, self._runner, self._temperature, self._verifiers))
+        self._scored = 0
+
+    def play(self, enough: Callable[[], bool] = lambda: False, deadline: float = math.inf) -> bool:
+        """Resume paused episodes, start others, and go on until `enough()` or the end of all.
+
+        Returns False if `deadline`, on the monotonic clock, came first.
+        """
+        return self._loop.run(self._play(enough, deadline))
+
+    def pause(self) -> None:
+        """Take every request back from the engine, and put microVMs to sleep, in mid-command if need be.
+
+        Any other call of a tool or a verifier is not waited for: it runs on, and is collected by `play`.
+        """
+        self._loop.run(self._pause())
+
+    def save(self, folder_of: Callable[[Episode], Path]) -> None:
+        """Write each unfinished episode, once the calls that a snapshot cannot hold have ended."""
+        self._loop.run(self._save(folder_of))
+
+    def _advance(self, player: Player) -> None:
+        self._turns[asyncio.create_task(player.advance())] = player
+
+    async def _play(self, enough: Callable[[], bool], deadline: float) -> bool:
+        deterministic = self._runner.deterministic
+        for player in self._live.values():
+            player.journal.thaw()
+        for player in sorted(self._paused, key=lambda player: player.key):
+            self._advance(player)
+        self._paused = []
+        while len(self) and not enough():
+            if (left := deadline - time.monotonic()) <= 0:
+                return False
+            while self._waiting and len(self._live) < self._runner.config.max_episodes:
+                self._advance(player := self._waiting.popleft())
+                self._live[player.key] = player
+            if self._turns and deterministic:
+                await asyncio.wait(self._turns)
+            elif self._turns and not self._engine.busy:
+                await asyncio.wait(self._turns, timeout=min(left, 3600), return_when=asyncio.FIRST_COMPLETED)
+            elif self._turns:
+                await asyncio.sleep(0)
+            for _, request in self._collect():
+                self._engine.submit(request)
+            for completion in self._engine.step():
+                (player := self._live[completion.key]).take(completion)
+                self._advance(player)
+        return True
+
+    def _collect(self) -> list[tuple[Player, Request]]:
+        going_on = []
+        for turn in [turn for turn in self._turns if turn.done()]:
+            player = self._turns.pop(turn)
+            if request := turn.result():
+                going_on.append((player, request))
+            else:
+                self._finish(self._live.pop(player.key))
+        return going_on
+
+    def _finish(self, player: Player) -> None:
+        lost = player.episode.ending is Ending.LOST
+        self._lost, self._scored = [*self._lost, player] if lost else [], self._scored + (not lost)
+        if len(self._lost) >= _MOST_LOST_IN_A_ROW or not (len(self) or self._scored):
+            episode = player.episode
+            raise RunError(f"The sandbox keeps failing on {episode.domain} task {episode.task.id}: {player.failure}")
+        self._on_finish(player.episode)
+
+    def _recall(self) -> None:
+        for completion in self._engine.abort():
+            self._paused.append(player := self._live[completion.key])
+            player.take(completion)
+        self._paused += [player for player, _ in self._collect()]
+
+    async def _pause(self) -> None:
+        if self._turns and self._runner.deterministic:
+            await asyncio.wait(self._turns)
+        self._recall()
+        if self._runner.sandboxes.config.keeps_processes:
+            resting = self._paused + [player for player in self._turns.values() if player.journal.can_save]
+            for player in resting:
+                player.journal.freeze()
+            await asyncio.gather(*(player.journal.park() for player in resting))
+
+    async def _save(self, folder_of: Callable[[Episode], Path]) -> None:
+        while True:
+            self._recall()
+            for player in self._turns.values():  # at each round, because a retry brings a new journal
+                player.journal.freeze()
+            if not (busy := [turn for turn, player in self._turns.items() if not player.journal.can_save]):
+                break
+            await asyncio.wait(busy, timeout=0.02)
+        together = asyncio.Semaphore(os.cpu_count() or 1)
+
+        async def save(player: Player) -> None:
+            async with together:
+                await player.save(folder_of(player.episode))
+
+        await asyncio.gather(*map(save, (*self._live.values(), *self._waiting)))
+
+    async def _abandon(self) -> None:
+        self._engine.abort()
+        for turn in self._turns:
+            turn.cancel()
+        await asyncio.gather(*self._turns, return_exceptions=True)
+        await asyncio.gather(*(player.close() for player in self._live.values()), return_exceptions=True)
+        for key in self._live:
+            self._engine.release(key)

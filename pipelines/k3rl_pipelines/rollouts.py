@@ -1,0 +1,116 @@
+"""`k3rl rollouts`: the episodes in a run's checkpoints. Nothing here changes the run."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from k3rl.chat import load_chat
+from k3rl.errors import InputError, suggest
+from k3rl.process import available_cores, tune_process
+from k3rl.rollout import Episode, Scheduler
+from k3rl.rollout.partial import saved_episodes
+from k3rl.rollout.saved import SANDBOX, SavedEpisode
+from k3rl.train import checkpoint
+from k3rl.train.trainer import load_weights
+from k3rl_pipelines.jobs import Worker
+from k3rl_pipelines.rundir import RunDirectory
+from k3rl_pipelines.stages import all_jobs
+
+
+def _saved(run: RunDirectory) -> dict[str, Path]:
+    """Each episode's folder, by the name JOB/PROBLEM.SAMPLE."""
+    found: dict[str, Path] = {}
+    for job in all_jobs(run.recipe()):
+        if latest := checkpoint.latest(run.checkpoints(job.name)):
+            found |= {f"{job.name}/{p.name}": p for p in saved_episodes(latest / checkpoint.EPISODES).values()}
+    return found
+
+
+def _find(run: RunDirectory, name: str) -> Path:
+    if name not in (saved := _saved(run)):
+        raise InputError(f"{run.path} has no saved episode '{name}'. {suggest(name, saved) if saved else ''}".strip())
+    return saved[name]
+
+
+def _row(name: str, episode: Episode, state: str) -> dict[str, Any]:
+    versions = [version for segment in episode.trajectory.segments for version in segment.versions]
+    return {
+        "id": name,
+        "domain": episode.domain,
+        "effort": episode.effort,
+        "task": episode.task.id,
+        "state": episode.ending or state,
+        "turns": sum(message.role == "assistant" for message in episode.conversation.messages),
+        "tokens": len(versions),
+        "versions": sorted(set(versions)),
+    }
+
+
+def _saved_row(name: str, folder: Path, saved: SavedEpisode) -> dict[str, Any]:
+    state = "in a tool call" if saved.journal else "generating" if saved.episode.begun else "not started"
+    return _row(name, saved.episode, state) | {"sandbox": str(path) if (path := folder / SANDBOX).exists() else None}
+
+
+def _in_full(run: RunDirectory, episode: Episode) -> dict[str, Any]:
+    chat = load_chat(run.model("sft"))
+    unanswered = episode.trajectory.current.tokens[-episode.unanswered :] if episode.unanswered else []
+    return {"messages": episode.conversation.to_json()["messages"], "unanswered": chat.decode(unanswered)}
+
+
+def list_rollouts(run: RunDirectory) -> list[dict[str, Any]]:
+    """The unfinished episodes, and the finished ones that wait for the rest of their group."""
+    return [_saved_row(name, folder, SavedEpisode.read(folder)) for name, folder in _saved(run).items()]
+
+
+def show_rollout(run: RunDirectory, name: str) -> dict[str, Any]:
+    saved = SavedEpisode.read(folder := _find(run, name))
+    return _saved_row(name, folder, saved) | _in_full(run, saved.episode)
+
+
+def resume_rollout(run: RunDirectory, name: str) -> dict[str, Any]:
+    """Play a copy of the episode to its end under the checkpoint's weights, and score it."""
+    folder, job, recipe = _find(run, name), name.rpartition("/")[0], run.recipe()
+    if not (episode := SavedEpisode.read(folder).episode).ending:
+        tune_process(available_cores())
+        model, runner = Worker(recipe, run).policy(job)
+        load_weights(model, folder.parents[1])
+        runner.engine.weights_changed(checkpoint.progress(folder.parents[1]).step)
+        runner = replace(runner, config=runner.config.model_copy(update={"sandbox_retries": 0}))
+        with Scheduler(runner, (recipe.distill if job == "distill" else recipe.rl).temperature) as scheduler:
+            scheduler.add(episode, folder)
+            scheduler.play()
+        return _row(name, episode, "") | {"score": episode.score} | _in_full(run, episode)
+    raise InputError(f"{name} has finished ({episode.ending}). `k3rl rollouts show` prints it.")
+
+
+def _plain(text: str) -> str:
+    """A model's or a command's text, with nothing in it that a terminal would act on."""
+    return "".join(c if c.isprintable() or c in "\n\t" else repr(c)[1:-1] for c in text)
+
+
+def format_rollouts(rows: list[dict[str, Any]]) -> str:
+    if not rows:
+        return "No episode is saved. A checkpoint holds some only while RL or distillation is unfinished."
+    width = max(len(row["id"]) for row in rows)
+    lines = [f"{'EPISODE':<{width}}  {'STATE':<14}  TURNS  TOKENS  SANDBOX  POLICY VERSIONS"]
+    for row in rows:
+        figures = f"{row['turns']:>5}  {row['tokens']:>6}  {'yes' if row['sandbox'] else 'no':<7}"
+        lines.append(f"{row['id']:<{width}}  {row['state']:<14}  {figures}  {' '.join(map(str, row['versions']))}")
+    return "\n".join(lines)
+
+
+def format_rollout(row: dict[str, Any]) -> str:
+    lines = ["{id}: {domain} at {effort} effort, {state}, {tokens} tokens".format(**row)]
+    for message in row["messages"]:
+        lines.append(f"\n[{message['role']}]")
+        if thought := message.get("reasoning_content"):
+            lines.append(f"(thinks) {thought}")
+        lines += filter(None, [message["content"]])
+        lines += ["(calls) {name} {arguments}".format(**call["function"]) for call in message.get("tool_calls", ())]
+    if row["unanswered"]:
+        lines += ["\n[assistant, unanswered]", row["unanswered"]]
+    if row.get("sandbox"):
+        lines.append(f"\nSandbox: {row['sandbox']}")
+    if "score" in row:
+        lines.append(f"\nScore: {row['score']:g}")
+    return _plain("\n".join(lines))

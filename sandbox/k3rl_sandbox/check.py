@@ -1,0 +1,48 @@
+"""`k3rl sandbox check`: does a back end work here, and how quickly?"""
+
+import time
+from collections import defaultdict
+from collections.abc import Awaitable
+from contextlib import AsyncExitStack
+from statistics import median
+from typing import TypeVar
+
+from k3rl_sandbox import backends
+from k3rl_sandbox.config import SandboxConfig
+from k3rl_sandbox.protocol import Sandbox, SandboxError
+from k3rl_sandbox.scratch import Scratch
+
+Value = TypeVar("Value")
+
+
+async def check(config: SandboxConfig, rounds: int = 5) -> dict[str, float]:
+    """Medians over sandboxes that have run Python. Whatever is built only once is built before the timing."""
+    figures, scratch = defaultdict[str, list[float]](list), Scratch()
+
+    async def timed(name: str, work: Awaitable[Value]) -> Value:
+        started = time.perf_counter()
+        value = await work
+        figures[f"{name}_ms"].append(1000 * (time.perf_counter() - started))
+        return value
+
+    async def expect(box: Sandbox, what: str) -> None:
+        if (result := await timed("exec", box.run("cat note"))).stdout != "kept\n":
+            raise SandboxError(f"{what} lost its files: {result}")
+
+    await (await backends.launch(config)).close()
+    for _ in range(rounds):
+        async with AsyncExitStack() as opened:
+            opened.push_async_callback((box := await timed("start", backends.launch(config))).close)
+            await box.run("python3 -c '' ; echo kept > note")
+            await expect(box, "A sandbox")
+            await timed("snapshot", box.snapshot(snapshot := scratch.path / "snapshot"))
+            opened.push_async_callback(backends.discard, snapshot)
+            figures["snapshot_mib"].append(sum(file.stat().st_size for file in snapshot.iterdir()) / 2**20)
+            await timed("pause", box.pause())
+            await timed("resume", box.resume())
+            await expect(box, "A resumed sandbox")
+            for name, copy in ("fork", box.fork), ("restore", lambda: backends.restore(snapshot)):
+                opened.push_async_callback((twin := await timed(name, copy())).close)
+                await expect(twin, f"A {name}")
+    scratch.remove()
+    return {name: round(median(values), 2) for name, values in figures.items()}
