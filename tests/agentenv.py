@@ -322,7 +322,7 @@ class Server:
             if lost:
                 request.transport.abort()
             try:
-                done = await machine.box.run("exec sh -s", timeout, script.encode())
+                done = await machine.box.run(". /dev/stdin", timeout, script.encode())
             except (k3rl_sandbox.SandboxError, k3rl_sandbox.SandboxDied):
                 return stream
             while machine.saves != saves and request.transport:

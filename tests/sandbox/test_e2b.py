@@ -18,7 +18,6 @@ import k3rl_sandbox
 from agentenv import KEY, Refusal, Server
 from conformance import LIMITS, MachineConformance, in_sandbox, output, until_file
 from k3rl_sandbox import Result, SandboxError, SandboxUnavailable
-from k3rl_sandbox.backends import discard
 from k3rl_sandbox.e2b import api, envd
 from k3rl_sandbox.vm import warm
 
@@ -75,7 +74,7 @@ async def until(condition):
 
 class TestConformance(MachineConformance):
     host = "10.0.2.2"
-    quick = ("streams_and_exit_code", "reattached_by_its_id", "limits_end_the_command", "closing_ends")
+    quick = ("streams_and_exit_code", "reattached_by_its_id")
 
     @pytest.fixture(autouse=True)
     def _chosen(self, request):
@@ -98,7 +97,7 @@ class TestService:
         with pytest.raises(SandboxError, match="planned fault"):
             await box.run("true")
         assert server.count(START) == before + attempts
-        await server_side(server, server.pause(*server.machines.values()))  # by an operator, or for a restart
+        await asyncio.to_thread(server.call, server.pause(*server.machines.values()))  # as an operator might
         assert await output(box, "echo on") == "on\n"
 
     @in_sandbox
@@ -123,7 +122,7 @@ class TestService:
         assert set(server.snapshots) == {json.loads(manifest)["details"]["snapshot"]} != first
         assert KEY not in manifest and server.url not in manifest
         server.fail("DELETE /templates", 400)  # as E2B answers while a sandbox from the snapshot exists
-        await discard(tmp_path)
+        await k3rl_sandbox.discard(tmp_path)
         assert server.snapshots
         await box.close()
         assert not server.snapshots
@@ -207,10 +206,6 @@ class TestService:
             start(e2b={"template": "bare"})
 
 
-async def server_side(server, coroutine):
-    await asyncio.to_thread(server.call, coroutine)
-
-
 @pytest.mark.parametrize(
     ("given", "said"),
     [
@@ -286,10 +281,7 @@ def test_commands_go_to_the_servers_own_address_unless_it_is_e2bs(server, monkey
 )
 def test_the_server_refuses_requests_outside_the_spec(server, route, body, status):
     method, path = route.split()
-    assert (
-        httpx.request(method, server.url + path, json=body, headers={"X-API-Key": KEY}, verify=False).status_code
-        == status
-    )
+    assert httpx.request(method, server.url + path, json=body, headers={"X-API-Key": KEY}).status_code == status
     assert server.violations.pop()
 
 

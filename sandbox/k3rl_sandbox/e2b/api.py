@@ -1,4 +1,4 @@
-"""The service's own API, in plain HTTP: the SDK creates and resumes sandboxes through routes that AgentENV lacks."""
+"""The service's own API, called directly: the SDK creates and resumes sandboxes through routes that AgentENV lacks."""
 
 import asyncio
 import contextlib
