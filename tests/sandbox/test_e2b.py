@@ -50,7 +50,7 @@ def server(running_server, monkeypatch):
     monkeypatch.setenv("E2B_API_KEY", KEY)
     monkeypatch.setattr(api, "DELAYS", (0.01,) * len(api.DELAYS))
     monkeypatch.setattr(api, "_swept", set())
-    monkeypatch.setattr(api, "_in_use", set())
+    monkeypatch.setattr(api, "_in_use", {})
     yield running_server
     left = list(running_server.violations), list(running_server.machines)
     running_server.call(running_server.reset())
@@ -110,7 +110,7 @@ class TestService:
                 await attempt
 
     @in_sandbox
-    async def test_the_server_keeps_only_the_snapshots_that_a_folder_names(self, box, server, tmp_path):
+    async def test_the_server_keeps_only_the_snapshots_that_a_folder_names(self, box, opened, server, tmp_path):
         await box.snapshot(tmp_path)
         first = set(server.snapshots)
         server.fail("/snapshots", "lost")
@@ -121,10 +121,12 @@ class TestService:
         manifest = (tmp_path / "sandbox.json").read_text()
         assert set(server.snapshots) == {json.loads(manifest)["details"]["snapshot"]} != first
         assert KEY not in manifest and server.url not in manifest
+        opened.append(again := await k3rl_sandbox.restore(tmp_path))
         server.fail("DELETE /templates", 400)  # as E2B answers while a sandbox from the snapshot exists
         await k3rl_sandbox.discard(tmp_path)
-        assert server.snapshots
         await box.close()
+        assert server.snapshots
+        await again.close()
         assert not server.snapshots
         tmp_path.mkdir()
         (tmp_path / "sandbox.json").write_text(manifest)

@@ -8,6 +8,7 @@ import logging
 import os
 import re
 import socket
+import time
 import uuid
 from collections.abc import Container
 from pathlib import Path
@@ -27,7 +28,7 @@ _SYSTEM_MIB = 256  # for the guest's kernel, envd and the commands' output
 _tls = functools.cache(httpx.create_ssl_context)
 _log = logging.getLogger(__name__)
 _swept: set[str] = set()  # by address
-_in_use: set[tuple[str, str]] = set()  # the address and id of each snapshot that could not be deleted yet
+_in_use: dict[str, float] = {}  # snapshots that could not be deleted yet, and when to try again
 
 
 class Expired(SandboxError):
@@ -122,14 +123,17 @@ class Api:
                 return snapshot
         raise SandboxError(f"{self.url} named no snapshot: {self._explain(reply)}")
 
-    async def free(self, *snapshots: str) -> None:
-        """E2B keeps a snapshot while a sandbox from it exists. Every later call tries those again."""
-        for snapshot in {*snapshots, *(name for url, name in list(_in_use) if url == self.url)}:
+    async def free(self, *snapshots: str, released: str = "") -> None:
+        """E2B keeps a snapshot while a sandbox from it exists. It is tried again once `released`, or each minute."""
+        now = time.monotonic()
+        due = [snapshot for snapshot, moment in list(_in_use.items()) if moment < now or snapshot == released]
+        _in_use.update(dict.fromkeys(due, now + 60))
+        for snapshot in dict.fromkeys([*snapshots, *due]):
             reply = await self.ask("DELETE", f"/templates/{quote(snapshot, safe='')}", accept=(400, 404))
             if reply.status_code != 400:
-                _in_use.discard((self.url, snapshot))
-            elif snapshot in snapshots:
-                _in_use.add((self.url, snapshot))
+                _in_use.pop(snapshot, None)
+            elif snapshot not in _in_use:
+                _in_use[snapshot] = now + 60
                 _log.warning("The snapshot %s stays on %s for now: %s", snapshot, self.url, self._explain(reply))
 
     async def _sweep(self) -> None:

@@ -41,7 +41,10 @@ def _tidying(what: str) -> Iterator[None]:
 
 
 class Remote:
-    def __init__(self, config: SandboxConfig, service: api.Api, sandbox: dict[str, Any], cwd: str = "") -> None:
+    def __init__(
+        self, config: SandboxConfig, service: api.Api, sandbox: dict[str, Any], cwd: str = "", origin: str = ""
+    ) -> None:
+        self._origin = origin  # the snapshot that it came from
         self._config, self._api, self._id = config, service, sandbox["sandboxID"]
         self._envd = Envd(service.url, sandbox, config.limits, cwd)
         self._paused = False
@@ -82,7 +85,7 @@ class Remote:
     async def fork(self) -> "Remote":
         async with self._copying():
             twin = await self._api.fork(self._id, self._config.e2b.ttl)
-            return Remote(self._config, self._api, twin, self._envd.cwd)
+            return Remote(self._config, self._api, twin, self._envd.cwd, self._origin)
 
     async def snapshot(self, directory: str | Path) -> None:
         details, unwanted = {"cwd": self._envd.cwd}, []
@@ -104,7 +107,7 @@ class Remote:
             if not failed:
                 with _tidying(f"The sandbox {self._id}, or the snapshot that it came from,"):
                     await self._api.kill(self._id)
-                    await self._api.free()
+                    await self._api.free(released=self._origin)
 
     async def _ask(self, call: Callable[[], Coroutine[Any, Any, T]], waits: float = 0) -> T:
         """Call envd until it answers. One that `waits` for a command is cut off by a change, and made again."""
@@ -227,7 +230,7 @@ async def start(config: SandboxConfig) -> Remote:
 async def restore(config: SandboxConfig, directory: Path, details: dict[str, Any]) -> Remote:
     """The sandbox is made at once, so that its snapshot can be discarded."""
     service, snapshot, cwd = api.Api(), _detail(details, "snapshot"), _detail(details, "cwd")
-    return Remote(config, service, await service.create(config, snapshot), cwd)
+    return Remote(config, service, await service.create(config, snapshot), cwd, snapshot)
 
 
 async def discard(config: SandboxConfig, details: dict[str, Any]) -> None:
