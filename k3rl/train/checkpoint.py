@@ -49,7 +49,8 @@ def prune(folder: Path, keep: Path | None = None) -> None:
     """Delete the checkpoints in `folder`, with any snapshots that they hold on a server."""
 
     async def discard(snapshots: list[Path]) -> None:
-        await asyncio.gather(*map(k3rl_sandbox.discard, snapshots))
+        for snapshot in snapshots:
+            await k3rl_sandbox.discard(snapshot)
 
     for checkpoint in set(folder.glob("*")) - {keep}:
         (checkpoint / _PROGRESS).unlink(missing_ok=True)

@@ -45,6 +45,7 @@ class Sandbox(Protocol):
 
         Where snapshots keep processes, a command whose `id` the sandbox knows is not run again: the call
         waits for its result. So a restored sandbox can finish a command that was under way in its snapshot.
+        Only the latest results are kept; asking for an older one raises `SandboxError`.
         """
 
     async def read(self, path: str) -> bytes: ...

@@ -86,6 +86,14 @@ class TestQemu(MachineConformance):
         with pytest.raises(SandboxDied):
             await box.run("echo c > /proc/sysrq-trigger")
 
+    @in_sandbox
+    async def test_a_command_whose_result_is_long_gone_is_not_run_again(self, box):
+        for number in range(18):
+            await box.run("echo >> log", id=str(number))
+        with pytest.raises(SandboxError, match="no longer has its result"):
+            await box.run("echo >> log", id="0")
+        assert await box.read("log") == b"\n" * 18
+
     @pytest.mark.parametrize("end", ["kill", "terminate"])
     @in_sandbox
     async def test_the_monitors_death_is_not_the_commands_doing(self, box, end):

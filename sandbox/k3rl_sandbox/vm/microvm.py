@@ -42,7 +42,9 @@ class MicroVm:
         request = {"command": command, "timeout": min(timeout, 1e9), "stdin": b64encode(stdin).decode()}
         reply = await self._ask("run", request | ({"id": f"named {id}"} if id else {}), 2 * timeout + PATIENCE)
         if "errno" in reply:
-            raise SandboxError(f"The microVM could not start a command: {os.strerror(reply['errno'])}")
+            raise SandboxError(
+                f"The microVM could not start a command, or no longer has its result: {os.strerror(reply['errno'])}"
+            )
         stdout, stderr = (b64decode(reply[name]).decode(errors="replace") for name in ("stdout", "stderr"))
         return Result(reply["exit_code"], stdout, stderr, reply["timed_out"], reply["truncated"])
 

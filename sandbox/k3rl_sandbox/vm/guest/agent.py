@@ -70,7 +70,7 @@ class Agent:
         self._running: dict[int, Command] = {}  # by process id
         self._results: dict[str, Message] = {}
         self._lingering: list[str] = []  # the groups of finished commands, which may hold background processes
-        self._host, self._received, self._count = -1, bytearray(), 0
+        self._host, self._received, self._started = -1, bytearray(), set[str]()
         self._settings: Message = {}
         if channel == "vsock":
             self._listener = socket.socket(socket.AF_VSOCK, socket.SOCK_STREAM)
@@ -194,9 +194,15 @@ class Agent:
     def do_run(self, request: Message) -> Message | None:
         if request["id"] in self._results or any(c.id == request["id"] for c in self._running.values()):
             return self._results.get(request["id"])
+        if request["id"] in self._started:  # its result has been dropped
+            raise OSError(errno.ESTALE, "")
+        self._started.add(request["id"])
         self._results = dict(list(self._results.items())[-_RESULTS_KEPT:])
-        self._count += 1
-        command, stdin, pipes = Command(request, f"box/{self._count}"), os.memfd_create("stdin"), [os.pipe(), os.pipe()]
+        command, stdin, pipes = (
+            Command(request, f"box/{len(self._started)}"),
+            os.memfd_create("stdin"),
+            [os.pipe(), os.pipe()],
+        )
         os.pwrite(stdin, b64decode(request["stdin"]), 0)
         self._groups.make(command.group)
         if (pid := os.fork()) == 0:
