@@ -1,4 +1,4 @@
-"""Chunkwise KDA: the launches. States are not kept for the backward pass, but computed again there."""
+"""Chunkwise KDA: the launches. Only the inputs are kept for the backward pass, which computes the states again."""
 
 from functools import lru_cache
 from itertools import accumulate, pairwise
@@ -9,7 +9,9 @@ import triton
 from torch import Tensor
 
 from k3rl_kernels.gpu import kda_backward, kda_forward
-from k3rl_kernels.gpu.tiles import block, precision
+from k3rl_kernels.gpu.tiles import block
+
+_SCAN = 64  # value channels in one program: the fewest rows that a Hopper warp group multiplies
 
 
 @lru_cache(maxsize=8)
@@ -23,40 +25,50 @@ def _tables(lengths: tuple[int, ...], device: torch.device) -> tuple[Tensor, Ten
         return torch.tensor(sequences, device=device), torch.tensor(chunks, device=device)
 
 
+def _prepare(q: Tensor, k: Tensor, g: Tensor, beta: Tensor, chunks: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """What the scans read of each chunk and head, in the type that tiles are multiplied in."""
+    (_, heads, key), tiles = q.shape, len(chunks) * q.shape[1]
+    # BF16 has FP32's range, which keys over their decay need; FP16 does not.
+    dtype = torch.bfloat16 if q.dtype == torch.bfloat16 else torch.float32
+    vectors, squares = q.new_empty(tiles, 3, 16, block(key), dtype=dtype), q.new_empty(tiles, 4, 16, 16, dtype=dtype)
+    fades = q.new_empty(tiles, block(key), dtype=torch.float32)
+    kda_forward.prepare[(tiles,)](q, k, g, beta, chunks, vectors, squares, fades, heads, key, block(key), num_warps=2)
+    return vectors, squares, fades
+
+
+def _scan(kernel: Any, prepared: tuple[Tensor, ...], sequences: Tensor, state: Tensor, *rest: Tensor | None) -> None:
+    _, heads, key, value = state.shape
+    columns = block(value, _SCAN if prepared[0].dtype == torch.bfloat16 else 32)
+    grid = (len(sequences) * heads * triton.cdiv(value, columns),)
+    kernel[grid](*prepared, sequences, state, *rest, heads, key, value, block(key), columns, STAGES=3)
+
+
 class _Chunkwise(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, lengths: tuple[int, ...], *inputs: Tensor) -> tuple[Tensor, Tensor]:
         q, k, v, g, beta, initial = (x.contiguous() for x in inputs)
-        (_, heads, key), value, (sequences, chunks) = q.shape, v.shape[-1], _tables(lengths, q.device)
-        sizes = ctx.sizes = {"H": heads, "K": key, "BK": block(key), "DOT": precision(q.dtype)}
-        values = ctx.values = {"V": value, "BV": block(value, 32)}
-        grid = ctx.grid = len(lengths) * heads, triton.cdiv(value, values["BV"])
-        qb, solve = initial.new_empty(2, len(chunks) * heads, 16, 16)
-        kda_forward.prepare[(len(qb),)](q, k, g, beta, chunks, qb, solve, **sizes)
+        sequences, chunks = _tables(lengths, q.device)
         out, final = torch.empty_like(v), torch.empty_like(initial)
-        kda_forward.scan[grid](
-            q, k, v, g, beta, qb, solve, sequences, initial, final, out, None, None, **sizes, **values
-        )
-        ctx.save_for_backward(q, k, v, g, beta, qb, solve, sequences, initial, chunks)
+        _scan(kda_forward.scan, _prepare(q, k, g, beta, chunks), sequences, initial, v, out, final, None)
+        ctx.save_for_backward(q, k, v, g, beta, initial, sequences, chunks)
         return out, final
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor, d_final: Tensor) -> tuple[Tensor | None, ...]:
-        q, k, v, g, beta, qb, solve, sequences, initial, chunks = ctx.saved_tensors
-        sizes, d_out = ctx.sizes | ctx.values, d_out.contiguous()
-        # BF16 has FP32's range, which these scaled states need; FP16 does not.
-        dtype = torch.bfloat16 if q.dtype == torch.bfloat16 else torch.float32
-        starts, d_ends = initial.new_empty(2, len(qb), *initial.shape[2:], dtype=dtype)
-        errors, d_solved = initial.new_empty(2, *v.shape)
-        *gradients, d_initial = (torch.empty_like(x) for x in (q, k, v, g, beta, initial))
-        kda_forward.scan[ctx.grid](q, k, v, g, beta, qb, solve, sequences, initial, None, None, starts, errors, **sizes)
-        kda_backward.reverse_scan[ctx.grid](
-            q, k, g, beta, qb, solve, sequences, d_out, d_final.contiguous(), d_initial, d_ends, d_solved, **sizes
+        *inputs, sequences, chunks = ctx.saved_tensors
+        q, k, v, g, beta, initial = inputs
+        d_q, d_k, d_v, d_g, d_beta, d_initial = (torch.empty_like(x) for x in inputs)
+        (_, heads, key, value), prepared = initial.shape, _prepare(q, k, g, beta, chunks)
+        starts, d_ends = prepared[0].new_empty(2, len(chunks) * heads, value, block(key))
+        residuals, d_solved = prepared[0].new_empty(2, *v.shape)
+        d_out, d_final = d_out.contiguous(), d_final.contiguous()
+        _scan(kda_forward.scan, prepared, sequences, initial, v, residuals, None, starts)
+        _scan(kda_backward.reverse_scan, prepared, sequences, d_final, d_out, d_v, d_solved, d_initial, d_ends)
+        scanned, sizes = (starts, d_ends, residuals, d_solved), (heads, key, value, block(key))
+        kda_backward.chunk_gradients[(len(starts),)](
+            q, k, g, beta, chunks, d_out, *scanned, d_q, d_k, d_g, d_beta, *sizes, BV=block(value, 32)
         )
-        kda_backward.chunk_gradients[(len(qb),)](
-            q, k, g, beta, solve, chunks, starts, errors, d_out, d_ends, d_solved, *gradients, **sizes, num_warps=8
-        )
-        return None, *gradients, d_initial
+        return None, d_q, d_k, d_v, d_g, d_beta, d_initial
 
 
 def chunk_kda(

@@ -6,6 +6,8 @@ from torch import Tensor
 
 from k3rl_kernels.gpu.tiles import block, load, span, store
 
+_COLUMNS = 32  # of a state, in one program
+
 
 @triton.jit
 def _step(
@@ -33,6 +35,6 @@ def _step(
 
 def recurrent_kda(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, state: Tensor) -> Tensor:
     out, key, value = v.new_empty(v.shape), q.shape[-1], v.shape[-1]
-    inputs, columns = (x.contiguous() for x in (q, k, v, g, beta)), block(value, 32)
+    inputs, columns = (x.contiguous() for x in (q, k, v, g, beta)), block(value, _COLUMNS)
     _step[beta.numel(), triton.cdiv(value, columns)](*inputs, state, out, key, value, block(key), columns)
     return out
