@@ -58,6 +58,11 @@ def _optional(module: str) -> Any:
         return None
 
 
+def _compile(function: Any) -> Any:
+    """Anew for each shape, since code for any shape is slower."""
+    return torch.compile(function, dynamic=False)
+
+
 def _with_backward(forward: Callable[..., Any], *inputs: Tensor) -> Run:
     def run() -> object:
         out = forward(*inputs)
@@ -68,7 +73,7 @@ def _with_backward(forward: Callable[..., Any], *inputs: Tensor) -> Run:
 
 
 class Cases:
-    def __init__(self, shapes: Shapes, device: str, compiler: Callable[[Any], Any] = torch.compile) -> None:
+    def __init__(self, shapes: Shapes, device: str, compiler: Callable[[Any], Any] = _compile) -> None:
         self.shapes, self.device, self.compile = shapes, device, compiler
         self.size = shapes.dtype.itemsize
 
@@ -90,40 +95,45 @@ class Cases:
                 )
             yield Case(f"quantize MXFP{fmt.bits}", partial(kernels.quantize, x, fmt), 0, moved, peers)
             peers = {"compiled PyTorch": partial(self.compile(eager.dequantize), packed, x.dtype)}
+            if ao:
+                typed = packed.data if fmt is MXFP4 else packed.data.view(element)
+                peers["compiled torchao"] = partial(
+                    self.compile(ao.to_dtype), typed, packed.scale.view(torch.float8_e8m0fnu), element, 32, x.dtype
+                )
             yield Case(f"dequantize MXFP{fmt.bits}", partial(kernels.dequantize, packed, x.dtype), 0, moved, peers)
 
     def _experts(self) -> Iterator[Case]:
+        """We get packed weights. The peer gets them already decoded, in four times the memory."""
         s = self.shapes
-        x, master = (
-            self._random(s.tokens * s.chosen, s.latent),
-            self._random(s.experts, 2 * s.expert_width, s.latent, scale=0.02),
-        )
-        counts = torch.zeros(s.experts, dtype=torch.long, device=self.device)
-        counts.scatter_add_(0, torch.randint(s.experts, (len(x),), device=self.device), counts.new_ones(len(x)))
-        packed, ends = kernels.quantize(master, MXFP4), counts.cumsum(0).int()
-        rounded = kernels.dequantize(packed, x.dtype).requires_grad_()
+        master = self._random(s.experts, 2 * s.expert_width, s.latent, scale=0.02)
+        packed = kernels.quantize(master, MXFP4)
+        rounded = kernels.dequantize(packed, s.dtype).requires_grad_()
 
         def glu(both: Tensor) -> Tensor:
             gate, up = both.float().chunk(2, -1)
             return (100 * (gate / 4).tanh() * gate.sigmoid() * (up / 25).tanh()).to(both.dtype)
 
-        fake, activate = self.compile(eager.fake_quantize), self.compile(glu)
+        def straight_through(x: Tensor) -> Tensor:
+            return x + (eager.fake_quantize(x.detach(), MXFP8) - x.detach())
 
-        def peer(x: Tensor, weight: Tensor) -> Tensor:
-            return activate(F.grouped_mm(x + (fake(x.detach(), MXFP8) - x.detach()), weight.mT, offs=ends))
+        fake, activate = self.compile(straight_through), self.compile(glu)
 
-        def ours(x: Tensor, master: Tensor) -> Tensor:
+        def peer(counts: Tensor, x: Tensor, weight: Tensor) -> Tensor:
+            return activate(F.grouped_mm(fake(x), weight.mT, offs=counts.cumsum(0, dtype=torch.int32)))
+
+        def ours(counts: Tensor, x: Tensor, master: Tensor) -> Tensor:
             return kernels.grouped_matmul(x, counts, packed, master=master, mxfp8=True, situ=(4.0, 25.0))
 
-        flops, moved = (
-            2 * len(x) * master[0].numel(),
-            self.size * (x.numel() + len(x) * s.expert_width) + master.numel() / 2,
-        )
-        forward = torch.no_grad()
-        peers: dict[str, Run] = {"PyTorch grouped_mm": partial(forward(peer), x, rounded)}
-        yield Case("experts", partial(forward(ours), x.detach(), master.detach()), flops, moved, peers)
-        peers = {"PyTorch grouped_mm": _with_backward(peer, x, rounded)}
-        yield Case("experts + backward", _with_backward(ours, x, master), 3 * flops, 3 * moved + master.nbytes, peers)
+        for name, tokens in ("experts, decoding", s.decoding), ("experts", s.tokens):
+            x, counts = self._random(tokens * s.chosen, s.latent), master.new_zeros(s.experts, dtype=torch.long)
+            counts.scatter_add_(0, torch.randint(s.experts, (len(x),), device=self.device), counts.new_ones(len(x)))
+            flops = 2 * len(x) * master[0].numel()
+            moved = self.size * (x.numel() + len(x) * s.expert_width) + master.numel() / 2
+            peers: dict[str, Run] = {"PyTorch grouped_mm": partial(torch.no_grad()(peer), counts, x, rounded)}
+            yield Case(name, partial(torch.no_grad()(ours), counts, x.detach(), master), flops, moved, peers)
+        peers = {"PyTorch grouped_mm": _with_backward(partial(peer, counts), x, rounded)}
+        training = _with_backward(partial(ours, counts), x, master)
+        yield Case("experts + backward", training, 3 * flops, 3 * moved + master.nbytes, peers)
 
     def _kda_inputs(self, tokens: int) -> list[Tensor]:
         q, k, v, g = (self._random(tokens, self.shapes.heads, self.shapes.head_dim) for _ in range(4))
@@ -183,11 +193,17 @@ class Cases:
         def plain(hidden: Tensor, head: Tensor) -> Tensor:
             return -F.cross_entropy((hidden @ head.T).float(), targets, reduction="none")
 
-        ours = _with_backward(partial(kernels.token_logprobs, targets=targets), hidden, head)
-        peers = {"compiled PyTorch": _with_backward(self.compile(plain), hidden, head)}
-        yield Case(
-            "log-probabilities + backward", ours, 6 * s.tokens * head.numel(), 3 * (head.nbytes + hidden.nbytes), peers
+        ours, peer = partial(kernels.token_logprobs, targets=targets), self.compile(plain)
+        flops, moved, frozen = (
+            2 * s.tokens * head.numel(),
+            head.nbytes + hidden.nbytes,
+            (hidden.detach(), head.detach()),
         )
+        yield Case(
+            "log-probabilities", partial(ours, *frozen), flops, moved, {"compiled PyTorch": partial(peer, *frozen)}
+        )
+        peers = {"compiled PyTorch": _with_backward(peer, hidden, head)}
+        yield Case("log-probabilities + backward", _with_backward(ours, hidden, head), 3 * flops, 3 * moved, peers)
 
 
 def measure(cases: Cases, milliseconds: Callable[[Run], float]) -> dict[str, Any]:

@@ -29,7 +29,7 @@ def oracle(x, master, mxfp4, mxfp8, situ):
 @pytest.mark.parametrize(
     ("width", "mxfp4", "mxfp8"),
     [(256, True, True), (96, True, True), (96, True, False), (40, False, False)],
-    ids=["dot_scaled", "decoded", "weights only", "plain"],
+    ids=["dot_scaled", "part of a step", "weights only", "plain"],
 )
 def test_grouped_matmul_matches_torchao_with_straight_through_gradients(device, width, mxfp4, mxfp8, situ):
     def ours(x, master):
@@ -38,6 +38,22 @@ def test_grouped_matmul_matches_torchao_with_straight_through_gradients(device, 
 
     inputs = torch.randn(sum(COUNTS), width), 0.3 * torch.randn(len(COUNTS), 80, width)
     assert_same_function(ours, lambda *x: oracle(*x, mxfp4, mxfp8, situ), inputs)
+
+
+def test_a_crowded_expert_with_widths_that_fit_no_tile(device):
+    counts = [0, 275, 2, *[0] * 14]
+    assert_same_function(
+        lambda x, w: kernels.grouped_matmul(x, torch.tensor(counts), w.detach(), master=w),
+        lambda x, w: torch.cat([rows @ matrix.T for rows, matrix in zip(x.split(counts), w)]),
+        [torch.randn(sum(counts), 7), torch.randn(len(counts), 130, 7)],
+    )
+
+
+def test_no_rows_give_the_weights_a_zero_gradient(device):
+    master = torch.randn(2, 8, 32, requires_grad=True)
+    out = kernels.grouped_matmul(torch.randn(0, 32), torch.tensor([0, 0]), master.detach(), master=master)
+    out.sum().backward()
+    assert out.shape == (0, 8) and not master.grad.any()
 
 
 def test_gradients_pass_through_frozen_packed_weights(device):

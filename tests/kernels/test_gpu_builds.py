@@ -18,8 +18,8 @@ def launched_kernels():
     names = set()
     for path in (Path(k3rl_kernels.__file__).parent / "gpu").glob("*.py"):
         source = path.read_text()
-        for name in re.findall(r"@triton\.jit\ndef (\w+)\((?:[^)]*)\) -> None", source):
-            if name != "store":
+        for name in re.findall(r"@triton\.jit.*\ndef (\w+)\((?:[^)]*)\) -> None", source):
+            if name not in ("store", "_finish"):
                 names.add(f"k3rl_kernels.gpu.{path.stem}.{name}")
     return names
 
@@ -55,7 +55,7 @@ def test_the_benchmark_runs_every_case_and_peer(device):
         return float(len(calls))
 
     result = bench.measure(bench.Cases(shapes, device.type, compiler=lambda f: f), count_instead_of_timing)
-    assert len(result["kernels"]) == 10
+    assert len(result["kernels"]) == 12
     for row in result["kernels"].values():
         assert not row["failed_peers"] and row["ratio"] == min(row["peers"].values()) / row["ours"]
     assert result["ratio"] == result["peer"] / result["ours"]
