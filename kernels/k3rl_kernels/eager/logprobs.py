@@ -1,6 +1,6 @@
 """Log-probabilities of chosen tokens, a slice of the vocabulary at a time."""
 
-from collections.abc import Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,10 +9,19 @@ from torch import Tensor
 SLICE = 2048
 
 
-def _slices(hidden: Tensor, head: Tensor) -> Iterator[tuple[int, Tensor, Tensor]]:
-    for first in range(0, len(head), SLICE):
-        rows = head[first : first + SLICE]
-        yield first, rows, (hidden @ rows.T).float()
+def gradients(
+    hidden: Tensor, head: Tensor, with_head: bool, width: int, d_logits_of: Callable[[int, Tensor], Tensor]
+) -> tuple[Tensor, Tensor | None]:
+    """Those of `hidden` and `head`, from `d_logits_of(first, rows)` for each `width` rows of the head."""
+    d_hidden = torch.zeros_like(hidden, dtype=torch.float32)
+    d_head = torch.empty_like(head) if with_head else None
+    for first in range(0, len(head), width):
+        rows = head[first : first + width]
+        d_logits = d_logits_of(first, rows)
+        d_hidden += d_logits @ rows
+        if d_head is not None:
+            torch.mm(d_logits.T, hidden, out=d_head[first : first + width])
+    return d_hidden, d_head
 
 
 def _locate(targets: Tensor, first: int, width: int) -> tuple[Tensor, Tensor]:
@@ -26,8 +35,9 @@ class _Logprobs(torch.autograd.Function):
     def forward(ctx: Any, hidden: Tensor, head: Tensor, targets: Tensor, temperature: float) -> Tensor:
         chosen = hidden.new_zeros(len(hidden), 1, dtype=torch.float32)
         total = torch.full_like(chosen, -torch.inf)
-        for first, rows, logits in _slices(hidden, head):
-            column, inside = _locate(targets, first, len(rows))
+        for first in range(0, len(head), SLICE):
+            logits = (hidden @ head[first : first + SLICE].T).float()
+            column, inside = _locate(targets, first, logits.shape[1])
             chosen = torch.where(inside, logits.div_(temperature).gather(1, column), chosen)
             total = torch.logaddexp(total, logits.logsumexp(1, keepdim=True))
         ctx.temperature = temperature
@@ -38,16 +48,13 @@ class _Logprobs(torch.autograd.Function):
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
         hidden, head, targets, total = ctx.saved_tensors
         d_out = d_out[:, None] / ctx.temperature
-        d_hidden = torch.zeros_like(hidden, dtype=torch.float32)
-        d_head = torch.empty_like(head) if ctx.needs_input_grad[1] else None
-        for first, rows, logits in _slices(hidden, head):
+
+        def d_logits_of(first: int, rows: Tensor) -> Tensor:
             column, inside = _locate(targets, first, len(rows))
-            d_logits = logits.div_(ctx.temperature).sub_(total).exp_().mul_(-d_out)
-            d_logits = d_logits.scatter_add_(1, column, d_out * inside).to(head.dtype)
-            d_hidden += d_logits @ rows
-            if d_head is not None:
-                torch.mm(d_logits.T, hidden, out=d_head[first : first + SLICE])
-        return d_hidden, d_head, None, None
+            d_logits = (hidden @ rows.T).float().div_(ctx.temperature).sub_(total).exp_().mul_(-d_out)
+            return d_logits.scatter_add_(1, column, d_out * inside).to(head.dtype)
+
+        return *gradients(hidden, head, ctx.needs_input_grad[1], SLICE, d_logits_of), None, None
 
 
 def token_logprobs(hidden: Tensor, head: Tensor, targets: Tensor, temperature: float) -> Tensor:
