@@ -6,7 +6,7 @@ try:
     from k3rl_sandbox.e2b.box import discard, restore, start
 except ImportError as error:
     raise SandboxUnavailable(
-        f"The e2b back end needs E2B's SDK ({error}). In the checkout, run: pip install '.[e2b]'"
+        f"The e2b back end needs E2B's SDK ({error}). In the checkout: pip install '.[e2b]'"
     ) from None
 
 __all__ = ["discard", "restore", "start"]
