@@ -74,6 +74,7 @@ def merge_adapter(model: LanguageModel) -> None:
     """Add the active adapter into the base weights and remove it."""
     for name, layer in _layers(model).items():
         layer.merge()
+        torch.autograd.graph.increment_version(layer.get_base_layer().weight)  # peft changes it unnoticed
         model.set_submodule(name, layer.get_base_layer())
     del _host(model).peft_config
     model.requires_grad_(True)

@@ -10,11 +10,10 @@ import torch
 from torch import Tensor
 
 from k3rl_kernels import eager
-from k3rl_kernels.eager import norm
+from k3rl_kernels.eager import few_rows, norm
 from k3rl_kernels.formats import BLOCK, Format, Quantized
 
 _HAS_TRITON = importlib.util.find_spec("triton") is not None
-_HAS_ONEDNN = torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 
 
 def implementation(x: Tensor) -> ModuleType:
@@ -82,12 +81,7 @@ def situ_glu(gate: Tensor, up: Tensor, limits: tuple[float, float]) -> Tensor:
 
 def linear(x: Tensor, weight: Tensor) -> Tensor:
     """x weight^T, for x [..., in]. On a CPU it is quicker than PyTorch's for the few rows of a decoding step."""
-    few_rows = x.numel() <= 32 * x.shape[-1] and weight.numel() >= 2**16
-    if few_rows and _HAS_ONEDNN and x.is_cpu and x.dtype == torch.float32 and not torch.is_grad_enabled():
-        # With the weights as the left operand they are streamed once, instead of being repacked first.
-        product = torch.ops.mkldnn._linear_pointwise(weight, x.flatten(0, -2), None, "none", [], "")
-        return product.t().contiguous().view(*x.shape[:-1], -1)
-    return torch.nn.functional.linear(x, weight)
+    return few_rows.linear(x, weight) if few_rows.is_worthwhile(x, weight) else torch.nn.functional.linear(x, weight)
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:

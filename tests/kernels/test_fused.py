@@ -26,6 +26,16 @@ def test_linear_matches_pytorch_for_few_rows_and_many(shape):
     assert_same_function(kernels.linear, F.linear, [x, weight])
 
 
+@pytest.mark.parametrize("room", [0, 2**31], ids=["as it is", "packed"])
+def test_linear_follows_a_changed_matrix(monkeypatch, room):
+    monkeypatch.setattr("k3rl_kernels.eager.few_rows._MOST_PACKED_BYTES", room)
+    x, weight = torch.randn(3, 200), torch.nn.Parameter(torch.randn(400, 200))
+    for change in weight.detach().neg_, lambda: setattr(weight, "data", torch.randn(400, 200)), lambda: None:
+        with torch.inference_mode():
+            assert_close(kernels.linear(x, weight), x @ weight.T, 1e-5)
+        change()
+
+
 def test_rms_norm_matches_pytorch(device):
     assert_same_function(
         lambda x, w: kernels.rms_norm(x, w, 1e-5),
