@@ -23,6 +23,7 @@ from k3rl_pipelines.rundir import RunDirectory
 from k3rl_pipelines.sandbox_pool import NodePools
 from k3rl_pipelines.stages import Job
 from k3rl_sandbox import SandboxError
+from k3rl_sandbox.pool import OwnPools, places
 from k3rl_sandbox.scratch import Scratch
 
 _RAY_ENVIRONMENT = {
@@ -49,7 +50,8 @@ class _Actor:
         if team.size > 1:
             backend = "nccl" if recipe.placement.device == "cuda" else "gloo"
             dist.init_process_group(backend, meeting, timedelta(hours=12), team.size, team.rank)
-        self._worker = Worker(recipe, run, team, pools)
+        own = OwnPools(max(1, places(recipe.sandbox) // team.size), recipe.sandbox.pool.park_after)
+        self._worker = Worker(recipe, run, team, pools or own)
 
     def do(self, job: Job) -> Result:
         return self._worker.do(job)
@@ -99,29 +101,37 @@ class Cluster:
 
 
 @contextmanager
-def local_cluster(recipe: Recipe, run: RunDirectory, with_pools: bool) -> Iterator[Cluster]:
+def local_ray(cpus: int) -> Iterator[Any]:
     for name, value in _RAY_ENVIRONMENT.items():
         os.environ.setdefault(name, value)
     import ray
     from ray._private.node import Node
 
-    workers, gpus = recipe.placement.workers, int(recipe.placement.device == "cuda")
     on_sigterm = signal.getsignal(signal.SIGTERM)
     # Even with its dashboard and usage statistics off, Ray's API server probes cloud metadata addresses
     # and reports home. It has no switch, and k3rl does not need it.
     with patch.object(Node, "start_api_server"):
         ray.init(
             address="local",
-            num_cpus=workers,
+            num_cpus=cpus,
             include_dashboard=False,
             object_store_memory=128 * 2**20,
             logging_level=logging.ERROR,
         )
     if threading.current_thread() is threading.main_thread():
         signal.signal(signal.SIGTERM, on_sigterm)  # Ray's own handler prints a crash report
-    with ExitStack() as cleanup:
-        cleanup.callback(ray.shutdown)
-        if pools := NodePools.start(recipe.sandbox) if with_pools else None:
+    try:
+        yield ray
+    finally:
+        ray.shutdown()
+
+
+@contextmanager
+def local_cluster(recipe: Recipe, run: RunDirectory) -> Iterator[Cluster]:
+    workers, gpus = recipe.placement.workers, int(recipe.placement.device == "cuda")
+    with local_ray(workers) as ray, ExitStack() as cleanup:
+        # A bubblewrap sandbox at rest is only a folder, and its calls cost less than a message through Ray.
+        if pools := NodePools.start(recipe.sandbox) if recipe.sandbox.keeps_processes else None:
             cleanup.callback(pools.close)
         cleanup.callback((scratch := Scratch()).remove)
         actors = [ray.remote(num_cpus=1, num_gpus=gpus)(_Actor).remote() for _ in range(workers)]

@@ -55,7 +55,7 @@ def run_recipe(recipe: Recipe, out: Path, stages: list[str], console: Console) -
         preflight.check_model(recipe)
     with run.open(recipe, settings):
         if jobs := _unfinished(recipe, run, stages):
-            _run_tracked(recipe, run, jobs, console, bool(sandboxed))
+            _run_tracked(recipe, run, jobs, console)
         else:
             console.print(f"Nothing to do: these stages have finished in {run.path}.", markup=False, soft_wrap=True)
             if not (run.path / "report.json").exists():
@@ -63,14 +63,14 @@ def run_recipe(recipe: Recipe, out: Path, stages: list[str], console: Console) -
         return build_report(recipe, run)
 
 
-def _run_tracked(recipe: Recipe, run: RunDirectory, jobs: list[Job], console: Console, pools: bool) -> None:
+def _run_tracked(recipe: Recipe, run: RunDirectory, jobs: list[Job], console: Console) -> None:
     tracker, status = Tracker(run.path, recipe.tracking, recipe.flat()), "FAILED"
     monitor = Monitor(run, tracker, console)
     (run.path / "report.json").unlink(missing_ok=True)  # so that a killed run leaves no outdated one
     tracker.set_status("", "RUNNING")
     try:
         monitor.catch_up(job for job in all_jobs(recipe) if run.is_done(job.name))
-        with local_cluster(recipe, run, pools) as cluster, monitor.bars:
+        with local_cluster(recipe, run) as cluster, monitor.bars:
             _run_jobs(jobs, run, cluster, monitor)
         for file in write_report(recipe, run):
             tracker.attach(file)

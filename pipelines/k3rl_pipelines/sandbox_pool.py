@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from k3rl_sandbox import SandboxConfig, SandboxDied, SandboxError
-from k3rl_sandbox.pool import Pool, default_awake
+from k3rl_sandbox.pool import Pool, places
 
 
 class _PoolActor:
     def __init__(self, config: SandboxConfig) -> None:
         logging.basicConfig(format="warning: %(message)s")
-        self._pool = Pool(config.pool.awake or default_awake(config), config.pool.park_after)
+        self._pool = Pool(places(config), config.pool.park_after)
 
     async def call(self, *arguments: Any, **options: Any) -> tuple[Any, Exception | None]:
         """Errors travel as values, because Ray would change their type."""
@@ -39,8 +39,8 @@ class NodePools:
         # The pool does the queueing. If it dies it comes back empty, and episodes return to their last save.
         kind: Any = ray.remote(num_cpus=0, max_concurrency=1_000_000, max_restarts=-1)(_PoolActor)
         nodes = [node["NodeID"] for node in ray.nodes() if node["Alive"]]
-        places = {node: NodeAffinitySchedulingStrategy(node, soft=False) for node in nodes}
-        return cls({node: kind.options(scheduling_strategy=place).remote(config) for node, place in places.items()})
+        homes = {node: NodeAffinitySchedulingStrategy(node, soft=False) for node in nodes}
+        return cls({node: kind.options(scheduling_strategy=place).remote(config) for node, place in homes.items()})
 
     async def __call__(self, name: str, method: str, *arguments: Any, **options: Any) -> Any:
         import ray

@@ -20,8 +20,10 @@ from k3rl_sandbox.protocol import Result, Sandbox, SandboxDied, SandboxError
 Call = Callable[..., Awaitable[Any]]
 
 
-def default_awake(config: SandboxConfig) -> int:
-    """Few enough that all can use their memory limit, and that sharing cores does not make commands time out."""
+def places(config: SandboxConfig) -> int:
+    """By default so few that all can use their memory limit, and sharing cores does not make commands time out."""
+    if config.pool.awake:
+        return config.pool.awake
     if config.backend == "e2b":  # they are on other machines
         return 16
     memory = psutil.virtual_memory().total // 2**20 // 2
@@ -150,6 +152,19 @@ class Pool:
                 if time.monotonic() - entry.used > self._park_after:
                     self._park(entry)
         self._keeper = None
+
+
+class OwnPools:
+    """A `Call` that stays in this process, with a pool for each event loop."""
+
+    def __init__(self, awake: int, park_after: float) -> None:
+        self._settings, self._pools = (awake, park_after), dict[asyncio.AbstractEventLoop, Pool]()
+
+    async def __call__(self, *arguments: Any, **options: Any) -> Any:
+        if (loop := asyncio.get_running_loop()) not in self._pools:
+            self._pools = {other: pool for other, pool in self._pools.items() if not other.is_closed()}
+            self._pools[loop] = Pool(*self._settings)
+        return await self._pools[loop].call(*arguments, **options)
 
 
 class Pooled:

@@ -33,6 +33,14 @@ class TestBubblewrap(Conformance):
             await box.run("true")
 
     @in_sandbox
+    async def test_a_fork_before_any_command_is_as_good_as_a_later_one(self, box, opened):
+        await box.write("f", b"1")
+        opened.append(twin := await box.fork())
+        assert await output(twin, "echo 2 >> f; mkdir d; cat f") == "12\n" and await box.read("f") == b"1"
+        opened.append(await twin.fork())
+        assert await output(opened[-1], "ls") == "d\nf\n"
+
+    @in_sandbox
     async def test_a_truncated_snapshot_is_named(self, box, tmp_path):
         await box.write("f", bytes(100_000))
         await box.snapshot(tmp_path)

@@ -4,6 +4,7 @@ import asyncio
 import errno
 import os
 import shlex
+import shutil
 import stat
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -37,6 +38,7 @@ class Bubblewrap:
             raise SandboxError(f"A sandbox's folder could not be made: {error}") from error
         self._commands: set[asyncio.Task[Outcome]] = set()
         self._used: int | None = 0  # bytes of disk, at most; None if they must be counted
+        self._has_run = False
         self._quiet = asyncio.Lock()  # held while no command may start
 
     async def run(self, command: str, timeout: float = 60, stdin: bytes = b"", *, id: str | None = None) -> Result:
@@ -83,8 +85,10 @@ class Bubblewrap:
     async def fork(self) -> "Bubblewrap":
         async with self._at_rest():
             twin, folders = Bubblewrap(self._config), [str(self._root / name) for name in _WRITABLE]
-            await asyncio.to_thread(self._launcher.as_owner, ["cp", "-af", "--reflink=auto", *folders, str(twin._root)])
-            twin._used = self._used
+            if not self._copy_directly(twin):
+                copy = ["cp", "-af", "--reflink=auto", *folders, str(twin._root)]
+                await asyncio.to_thread(self._launcher.as_owner, copy)
+            twin._used, twin._has_run = self._used, self._has_run
             return twin
 
     async def snapshot(self, directory: str | Path) -> None:
@@ -94,7 +98,8 @@ class Bubblewrap:
                 await asyncio.to_thread(self._launcher.as_owner, tar, stdout=archive)
 
     async def unpack(self, directory: Path) -> None:
-        tar, self._used = ["tar", "-xp", "--no-same-owner", "-f", "-", "-C", str(self._root)], None
+        tar = ["tar", "-xp", "--no-same-owner", "-f", "-", "-C", str(self._root)]
+        self._used, self._has_run = None, True
         try:
             with (directory / _ARCHIVE).open("rb") as archive:
                 await asyncio.to_thread(self._launcher.as_owner, tar, stdin=archive)
@@ -150,6 +155,17 @@ class Bubblewrap:
         os.close(descriptor)
         return None
 
+    def _copy_directly(self, twin: "Bubblewrap") -> bool:
+        """Until a command has run, there are only plain files at the top of /work. A few need no process to copy."""
+        if self._has_run or self._used is None or self._used > 2**18:
+            return False
+        try:
+            for file in (self._root / "work").iterdir():
+                self._launcher.hand_over(shutil.copy2(file, twin._root / "work" / file.name))
+        except OSError as error:
+            raise SandboxError(f"A sandbox's files could not be copied: {error}") from error
+        return True
+
     def _excess(self, pid: int, disk: int) -> str | None:
         if usage.memory_bytes(pid) > self._limits.memory_mib * 2**20:
             return f"{self._limits.memory_mib} MiB of memory"
@@ -161,6 +177,7 @@ class Bubblewrap:
         async with self._quiet:
             full, limits = not await self._reserve(0), self._limits
             disk = max(self._disk, self._used or 0)
+            self._has_run = True
             argv = [*self._launcher.argv, *(NETWORK if self._config.network else [])]
             for name in _WRITABLE:
                 argv += ["--bind", str(self._root / name), f"/{name}"]
