@@ -19,6 +19,18 @@ if TYPE_CHECKING:
     from k3rl.rollout.runner import Runner
 
 _MOST_LOST_IN_A_ROW = 8
+_MOST_ROUNDS = 1000
+
+
+class _Loop(asyncio.SelectorEventLoop):
+    _ready: deque[asyncio.Handle]
+
+    async def catch_up(self) -> None:
+        """Run all that can run now. One call may take many rounds of the loop, and must not pay a token for each."""
+        for _ in range(_MOST_ROUNDS):
+            await asyncio.sleep(0)
+            if not self._ready:
+                return
 
 
 class Scheduler:
@@ -33,7 +45,8 @@ class Scheduler:
     ) -> None:
         self._runner, self._engine, self._temperature, self._on_finish = runner, runner.engine, temperature, on_finish
         self._verifiers = asyncio.Semaphore(os.cpu_count() or 1) if verify else None
-        self._loop, self._keys = asyncio.Runner(), count()
+        self._events, self._keys = _Loop(), count()
+        self._loop = asyncio.Runner(loop_factory=lambda: self._events)
         self._waiting: deque[Player] = deque()
         self._live: dict[int, Player] = {}
         self._turns: dict[asyncio.Task[Request | None], Player] = {}  # in the environments' hands, oldest first
@@ -98,8 +111,8 @@ class Scheduler:
                 await asyncio.wait(self._turns)
             elif self._turns and not self._engine.busy:
                 await asyncio.wait(self._turns, timeout=min(left, 3600), return_when=asyncio.FIRST_COMPLETED)
-            elif self._turns:
-                await asyncio.sleep(0)
+            if self._turns:
+                await self._events.catch_up()
             for _, request in self._collect():
                 self._engine.submit(request)
             for completion in self._engine.step():

@@ -8,6 +8,7 @@ from k3rl.errors import RunError
 from k3rl.evaluation import summarize
 from k3rl.rollout import Ending, Episode
 from k3rl_sandbox import SandboxConfig, SandboxDied, SandboxError, Sandboxes, SandboxUnavailable
+from k3rl_sandbox.pool import OwnPools
 from scripted import CHAT, scripted_runner
 
 CALL = CHAT.reply(Message("assistant", "", "hm", (ToolCall("add", {"amount": 2}),)))
@@ -132,6 +133,19 @@ def test_a_machine_that_the_policy_brought_down_scores_0_and_is_not_retried():
     assert (episode.ending, episode.score, episode.retries) == (Ending.DIED, 0, 0)
     with pytest.raises(RunError, match="the set-up crashed it"):
         play(call_then_answer, Stillborn())
+
+
+def test_calls_that_queue_for_a_pool_do_not_break_up_the_engines_batches():
+    class Files(Counter):
+        async def reset(self, state):
+            await (await state.sandbox()).write("f", b"1")
+            return await super().reset(state)
+
+    runner, batches = scripted_runner(lambda request: ANSWER, {"d": Files()}), []
+    runner.sandboxes, step = Sandboxes(pool=OwnPools(2, 60)), runner.engine.step
+    runner.engine.step = lambda: batches.append(len(runner.engine.waiting)) or step()
+    runner.run([Episode("d", Task(str(n)), "max") for n in range(30)])
+    assert max(batches) == 30
 
 
 def test_the_verifier_works_in_a_fork():
