@@ -5,14 +5,17 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from k3rl.chat import Message, ToolCall, load_chat
-    from k3rl.env import Environment, State, Task, tool
-    from k3rl.errors import InputError
+    from k3rl.env import Attempt, Context, Environment, State, Task, tool
+    from k3rl.errors import InputError, Outage
     from k3rl.model.store import load_model, save_model
 
 __all__ = [
+    "Attempt",
+    "Context",
     "Environment",
     "InputError",
     "Message",
+    "Outage",
     "State",
     "Task",
     "ToolCall",
@@ -23,8 +26,8 @@ __all__ = [
 ]
 _HOMES = {
     "chat": ("Message", "ToolCall", "load_chat"),
-    "env": ("Environment", "State", "Task", "tool"),
-    "errors": ("InputError",),
+    "env": ("Attempt", "Context", "Environment", "State", "Task", "tool"),
+    "errors": ("InputError", "Outage"),
     "model.store": ("load_model", "save_model"),
 }
 

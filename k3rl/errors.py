@@ -1,4 +1,4 @@
-"""The two failures that k3rl reports without a traceback."""
+"""The failures that k3rl reports without a traceback."""
 
 import difflib
 from collections.abc import Iterable
@@ -10,6 +10,10 @@ class InputError(ValueError):
 
 class RunError(RuntimeError):
     """A run cannot go on, for a reason that the message explains."""
+
+
+class Outage(RunError):
+    """A service that an environment needs has failed. The episode is tried again or dropped, and never scored."""
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:

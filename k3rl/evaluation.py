@@ -25,7 +25,9 @@ def held_out_episodes(environment: Environment, domain: str, effort: Effort, cou
     tasks = list(islice(environment.tasks("eval", seed), count))
     if not tasks:
         raise InputError(f"{type(environment).__name__} has no held-out tasks.")
-    return [Episode(domain, task, effort, derive("eval", seed, effort, task.id)) for task in tasks]
+    return [
+        Episode(domain, task, effort, derive("eval", seed, effort, task.id), derive(seed, task.id)) for task in tasks
+    ]
 
 
 def wilson_interval(successes: int, n: int) -> tuple[float, float]:
@@ -38,13 +40,19 @@ def wilson_interval(successes: int, n: int) -> tuple[float, float]:
 def summarize(played: list[Episode]) -> dict[str, Any]:
     """One cell of a report."""
     if not (episodes := scored(played)):
-        raise RunError(f"The sandbox failed on every held-out task of {played[0].domain}.")
+        raise RunError(f"A sandbox or a service failed on every held-out task of {played[0].domain}.")
+    sources = sorted({episode.task.source for episode in episodes} - {""})
+    parts = {name: _cell([episode for episode in episodes if episode.task.source == name]) for name in sources}
+    return _cell(episodes) | {"lost": len(played) - len(episodes)} | ({"environments": parts} if parts else {})
+
+
+def _cell(episodes: list[Episode]) -> dict[str, Any]:
     successes = sum(episode.success for episode in episodes)
     return {
         "n": len(episodes),
-        "lost": len(played) - len(episodes),
         "success": successes / len(episodes),
         "interval": list(wilson_interval(successes, len(episodes))),
+        "reward": fmean(episode.score for episode in episodes),
         "mean_tokens": fmean(episode.trajectory.generated_tokens for episode in episodes),
         "truncated": fmean(episode.ending is Ending.TRUNCATED for episode in episodes),
     }

@@ -9,6 +9,7 @@ from pydantic import Field
 
 from k3rl.chat import EFFORTS, Message
 from k3rl.env import Environment
+from k3rl.errors import Outage
 from k3rl.rollout import Ending, Episode
 from k3rl.seeds import derive
 from k3rl.settings import Settings
@@ -21,11 +22,15 @@ class SynthesisConfig(Settings):
 
 def plan_episodes(environment: Environment, domain: str, count: int, seed: int) -> list[Episode]:
     tasks = environment.training_tasks(count, derive("synth", seed, domain))
-    return [Episode(domain, task, EFFORTS[n % 3], derive("synth", seed, domain, n)) for n, task in enumerate(tasks)]
+    seeds = [derive("synth", seed, domain, n) for n in range(count)]
+    return [Episode(domain, task, EFFORTS[n % 3], seeds[n], seeds[n]) for n, task in enumerate(tasks)]
 
 
-async def _play(environment: Environment, episode: Episode, turns: Sequence[Message], sandboxes: Sandboxes) -> None:
-    state = environment.new_state(episode.task, sandboxes)
+async def play_turns(
+    environment: Environment, episode: Episode, turns: Sequence[Message], sandboxes: Sandboxes
+) -> None:
+    """Play and score an episode in which the assistant says `turns`."""
+    state = environment.new_state(episode.task, sandboxes, episode.group)
     try:
         await episode.begin(environment, state)
         for turn in turns:
@@ -52,13 +57,14 @@ def play_demonstrations(
 
     async def play() -> None:
         for episode in queue:
-            turns = environment.demonstrate(episode.task, episode.effort, random.Random(episode.seed))
+            own = environment.for_task(episode.task)
+            turns = own.demonstrate(episode.task, episode.effort, random.Random(episode.seed))
             if not turns:
                 continue
             while not episode.ending:
                 try:
-                    await _play(environment, episode, turns, sandboxes)
-                except SandboxError as error:
+                    await play_turns(own, episode, turns, sandboxes)
+                except (SandboxError, Outage) as error:
                     if episode.retries >= retries or isinstance(error, SandboxUnavailable):
                         raise
                     episode.retries += 1

@@ -1,23 +1,42 @@
 """From a name in a recipe to an environment."""
 
 import importlib
+import importlib.metadata
 import importlib.util
 import inspect
 import sys
 import traceback
 from pathlib import Path
 from types import ModuleType
+from typing import Annotated, Any, Self, get_type_hints
+
+from pydantic import Field, StringConstraints, TypeAdapter, ValidationError, model_validator
 
 from k3rl.env import Environment
+from k3rl.env.mixture import Mixture
 from k3rl.errors import InputError, suggest
 from k3rl.seeds import derive
 from k3rl.settings import Settings
 from k3rl_envs.math import Math
-from k3rl_envs.tiny.agent import Files
-from k3rl_envs.tiny.coding import Function
-from k3rl_envs.tiny.general import Chain
 
-GENERATED: dict[str, type[Environment]] = {"tiny/general": Chain, "tiny/agent": Files, "tiny/coding": Function}
+ENTRY_POINTS = "k3rl.environments"
+BUILT_IN = {
+    "tiny/general": "k3rl_envs.tiny.general:Chain",
+    "tiny/agent": "k3rl_envs.tiny.agent:Files",
+    "tiny/coding": "k3rl_envs.tiny.coding:Function",
+    "repair": "k3rl_envs.repair:Repair",
+    "kernel": "k3rl_envs.kernel:Kernel",
+    "autonomous": "k3rl_envs.autonomous:Autonomous",
+    "search": "k3rl_envs.search:Search",
+    "office": "k3rl_envs.office:Office",
+    "assistant": "k3rl_envs.assistant:Assistant",
+    "web": "k3rl_envs.web:Web",
+    "judged": "k3rl_envs.judge:Judged",
+    "reasoning-gym": "k3rl_envs.adapters.reasoning_gym:ReasoningGym",
+    "verifiers": "k3rl_envs.adapters.verifiers:Verifiers",
+    "reward-function": "k3rl_envs.adapters.reward_function:RewardFunction",
+}
+Name = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9_-]+$")]
 
 
 class DataConfig(Settings):
@@ -27,28 +46,68 @@ class DataConfig(Settings):
     eval: Path | None = None
 
 
+class Source(Settings):
+    env: str | None = None
+    options: dict[str, Any] = Field(default_factory=dict)  # the arguments of its class
+    weight: float = Field(default=1.0, gt=0)  # a domain's share of the SFT data, or a part's share of its mixture
+
+
+class DomainConfig(Source):
+    mix: dict[Name, Source] = Field(default_factory=dict)
+
+    @model_validator(mode="after")
+    def _names_its_environments(self) -> Self:
+        if self.mix and (self.env or self.options):
+            raise ValueError("has a mix, so env and options belong in its parts")
+        if not all(source.env for source in self.sources("").values()):
+            raise ValueError("needs env, or a mix whose parts each have one")
+        return self
+
+    def sources(self, key: str) -> dict[str, Source]:
+        return {f"{key}.mix.{name}": source for name, source in self.mix.items()} or {key: self}
+
+
+def names() -> dict[str, str]:
+    """Each environment that can be named in a word, and its MODULE:CLASS."""
+    installed = {point.name: point.value for point in importlib.metadata.entry_points(group=ENTRY_POINTS)}
+    return installed | BUILT_IN | {"math": "k3rl_envs.math:Math"}
+
+
+def load_domain(config: DomainConfig, data: DataConfig) -> Environment:
+    if config.mix:
+        return Mixture({name: (load_source(source, data), source.weight) for name, source in config.mix.items()})
+    return load_source(config, data)
+
+
+def load_source(source: Source, data: DataConfig) -> Environment:
+    assert source.env
+    return load_environment(source.env, data, source.options)
+
+
 def source_file(name: str) -> Path | None:
     """The file that `name` points to, if it is FILE.py or FILE.py:CLASS."""
     where = name.partition(":")[0]
     return Path(where).expanduser() if where.endswith(".py") else None
 
 
-def load_environment(name: str, data: DataConfig) -> Environment:
-    """`name` is built in, or FILE.py, FILE.py:CLASS or MODULE:CLASS."""
-    if name in GENERATED:
-        return GENERATED[name]()
+def load_environment(name: str, data: DataConfig | None = None, options: dict[str, Any] | None = None) -> Environment:
+    """`name` is built in, an entry point, FILE.py, FILE.py:CLASS or MODULE:CLASS."""
     if name == "math":
-        if data.eval is None:
+        if options:
+            raise InputError("The math environment has no options.")
+        if data is None or data.eval is None:
             raise InputError("The math environment needs its files: give data.train=FILE data.eval=FILE.")
         return Math(data.train, data.eval)
-    where, _, wanted = name.partition(":")
+    target = BUILT_IN.get(name) or (name if source_file(name) or ":" in name else names().get(name, name))
+    where, _, wanted = target.partition(":")
     if not (file := source_file(name)) and not wanted:
-        raise InputError(f"There is no environment '{name}'. {suggest(name, [*GENERATED, 'math'])}")
+        raise InputError(f"There is no environment '{name}'. {suggest(name, names())}")
     if file and not file.is_file():
         raise InputError(f"{file}: No such file.")
     try:
-        module = _import_file(file) if file else importlib.import_module(where)
-        return _find_class(module, where, wanted)()
+        module = import_file(file) if file else importlib.import_module(where)
+        kind = _find_class(module, where, wanted)
+        return kind(**_checked(kind, name, options or {}))
     except InputError:
         raise
     except Exception as error:
@@ -57,7 +116,26 @@ def load_environment(name: str, data: DataConfig) -> Environment:
         raise InputError(f"{where}{line}: {type(error).__name__}: {error}") from None
 
 
-def _import_file(file: Path) -> ModuleType:
+def _checked(kind: type[Environment], name: str, options: dict[str, Any]) -> dict[str, Any]:
+    """`options`, converted to the types that the class asks for."""
+    parameters, checked = inspect.signature(kind).parameters, {}
+    hints = get_type_hints(kind.__init__, include_extras=True) if options else {}
+    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+    for key, value in options.items():
+        if key not in parameters and not takes_any:
+            raise InputError(f"{name} has no option '{key}'. {suggest(key, parameters) if parameters else ''}".strip())
+        try:
+            checked[key] = TypeAdapter(hints.get(key, Any)).validate_python(value)
+        except ValidationError as error:
+            place = ".".join(map(str, (key, *(problem := error.errors()[0])["loc"])))
+            raise InputError(f"{name}: options.{place}: {problem['msg']}, not {problem['input']!r}.") from None
+    for key, parameter in parameters.items():
+        if parameter.default is parameter.empty and key not in options and parameter.kind is not parameter.VAR_KEYWORD:
+            raise InputError(f"{name} needs options.{key}.")
+    return checked
+
+
+def import_file(file: Path) -> ModuleType:
     spec = importlib.util.spec_from_file_location(f"k3rl_user_{derive(str(file.resolve())):x}", file)
     assert spec and spec.loader
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)

@@ -44,13 +44,14 @@ class Conversation:
     messages: list[Message]
     tools: list[ToolSchema] = field(default_factory=list)
     effort: Effort = "max"
+    given: int = 0  # leading messages that are only context, even the assistant's
 
     def to_json(self) -> dict[str, Any]:
-        return {"effort": self.effort, "tools": self.tools, "messages": [m.to_json() for m in self.messages]}
+        return vars(self) | {"messages": [message.to_json() for message in self.messages]}
 
     @classmethod
     def from_json(cls, row: dict[str, Any]) -> Self:
-        return cls([Message.from_json(m) for m in row["messages"]], row["tools"], row["effort"])
+        return cls([Message.from_json(m) for m in row["messages"]], row["tools"], row["effort"], row["given"])
 
 
 class Reply(NamedTuple):
@@ -82,8 +83,8 @@ class ChatFormat(Protocol):
 def render(chat: ChatFormat, conversation: Conversation) -> Segment:
     """A conversation as an episode would have produced it, with loss on the assistant's tokens."""
     segment, heard = Segment(), []
-    for message in conversation.messages:
-        if message.role != "assistant":
+    for number, message in enumerate(conversation.messages):
+        if message.role != "assistant" or number < conversation.given:
             heard.append(message)
             continue
         opening = Conversation(heard, conversation.tools, conversation.effort)

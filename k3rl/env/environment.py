@@ -1,60 +1,22 @@
 """An environment: tasks, tools and a verifier. It keeps no state of its own; each episode has a `State`."""
 
-import asyncio
-import hashlib
 import inspect
-import json
 import random
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
 from functools import cached_property
-from typing import Any, Literal
+from typing import Literal
 
 from k3rl.chat.messages import Effort, Message
+from k3rl.env.state import Attempt, Context, State, Task
 from k3rl.env.tools import Tool
 from k3rl.errors import InputError
 from k3rl.seeds import derive
-from k3rl_sandbox import Sandbox, Sandboxes, SandboxUnavailable
+from k3rl_sandbox import Sandboxes, SandboxUnavailable
 
 Split = Literal["train", "eval"]
 _HELD_OUT_ONE_IN = 8
 _PATIENCE = 2000  # draws in a row without a new task, before a generator counts as exhausted
-
-
-@dataclass(frozen=True)
-class Task:
-    """The policy sees `prompt`. `data` is JSON that only the environment sees."""
-
-    prompt: str
-    data: dict[str, Any] = field(default_factory=dict)
-
-    @cached_property
-    def id(self) -> str:
-        return hashlib.sha256(json.dumps([self.prompt, self.data], sort_keys=True).encode()).hexdigest()[:16]
-
-
-@dataclass
-class State:
-    """One episode's world. Keep anything that must last between turns in `data`, as JSON, or in the sandbox."""
-
-    task: Task
-    sandboxes: Sandboxes  # `await state.sandboxes.start()` gives a fresh one, for a verifier
-    data: dict[str, Any] = field(default_factory=dict)
-    opener: Callable[[], Awaitable[Sandbox]] | None = None  # instead of `sandboxes.start`
-    box: Sandbox | None = None
-    _opening: asyncio.Lock = field(default_factory=asyncio.Lock, repr=False)
-
-    async def sandbox(self) -> Sandbox:
-        """The episode's own sandbox, or in `score` a fork of it. It starts on first use and closes by itself."""
-        async with self._opening:
-            self.box = self.box or await (self.opener or self.sandboxes.start)()
-        return self.box
-
-    async def close(self) -> None:
-        if self.box is not None:
-            await self.box.close()
-            self.box = None
 
 
 class Environment(ABC):
@@ -105,19 +67,23 @@ class Environment(ABC):
         """The OCI image that the task's sandboxes start from, instead of the recipe's."""
         return None
 
-    def new_state(self, task: Task, sandboxes: Sandboxes) -> State:
+    def for_task(self, task: Task) -> "Environment":
+        """The environment that plays `task`: this one, unless it is a mixture."""
+        return self
+
+    def new_state(self, task: Task, sandboxes: Sandboxes, group: int = 0) -> State:
         if self.needs_processes and not sandboxes.config.keeps_processes:
             raise SandboxUnavailable(
                 f"{type(self).__name__} needs processes that outlive their command, but {sandboxes.config.backend} "
                 "keeps only files. Set sandbox.backend to qemu, firecracker or e2b."
             )
-        return State(task, sandboxes.offering(self.needs_network, self.image(task)))
+        return State(task, sandboxes.offering(self.needs_network, self.image(task)), group=group)
 
-    async def reset(self, state: State) -> list[Message]:
+    async def reset(self, state: State) -> list[Message] | Context:
         """Set up the episode and return its opening messages."""
         return [Message("user", state.task.prompt)]
 
-    async def step(self, state: State, reply: Message) -> list[Message]:
+    async def step(self, state: State, reply: Message) -> list[Message] | Context:
         """Answer the assistant's turn. No messages means that the episode is over."""
         results = []
         for call in reply.tool_calls:
@@ -130,7 +96,14 @@ class Environment(ABC):
 
     @abstractmethod
     async def score(self, state: State, reply: Message) -> float:
-        """The reward, given the assistant's last turn. 1 is success. Let a `SandboxError` propagate."""
+        """The reward, given the assistant's last turn. 1 is success. Raise `Outage` if it cannot be known."""
+
+    async def rank(self, task: Task, attempts: Sequence[Attempt], usual_tokens: float) -> Sequence[float | None]:
+        """RL's rewards for a group's answered attempts, where they depend on one another. None drops an attempt.
+
+        `usual_tokens` is the mean that the cold-start model generated for this task.
+        """
+        return [attempt.score for attempt in attempts]
 
     @cached_property
     def tools(self) -> dict[str, Tool]:

@@ -6,7 +6,7 @@ from enum import StrEnum
 from typing import Any, Self
 
 from k3rl.chat import Conversation, Effort, Message
-from k3rl.env import Environment, State, Task
+from k3rl.env import Attempt, Context, Environment, State, Task
 from k3rl.errors import RunError
 from k3rl.trajectory import Segment, Trajectory
 
@@ -16,7 +16,7 @@ class Ending(StrEnum):
     TRUNCATED = "truncated"  # out of tokens or turns; it scores 0
     MALFORMED = "malformed"  # a turn broke the chat format; it scores 0
     DIED = "died"  # the policy brought its own machine down; it scores 0
-    LOST = "lost"  # its sandbox kept failing; it has no score, and is left out of training and evaluation
+    LOST = "lost"  # a sandbox or a service kept failing; it has no score, and is left out of training and evaluation
 
 
 @dataclass
@@ -25,46 +25,67 @@ class Episode:
     task: Task
     effort: Effort
     seed: int = 0
+    group: int = 0  # a seed that all attempts in its group share
     conversation: Conversation = field(default_factory=lambda: Conversation([]))
+    earlier: list[Conversation] = field(default_factory=list)  # contexts that the environment replaced
     trajectory: Trajectory = field(default_factory=Trajectory)
     unanswered: int = 0  # the trajectory's last tokens, which are a reply that the environment has not had yet
+    turns: int = 0
     thinking_tokens: int = 0
     ending: Ending | None = None
     score: float = 0.0  # the verifier's, before any budget
-    retries: int = 0  # after sandbox failures
+    evidence: dict[str, Any] = field(default_factory=dict)
+    ranked: float | None = None  # its reward among its group, once that is complete
+    retries: int = 0  # after failures of a sandbox or a service
 
     @property
     def success(self) -> bool:
         return self.score >= 1
 
     @property
+    def reward(self) -> float:
+        return self.score if self.ranked is None else self.ranked
+
+    @property
     def begun(self) -> bool:
-        return bool(self.trajectory.current.tokens)
+        return bool(self.trajectory.segments[0].tokens)
 
     def unplayed(self) -> "Episode":
-        return Episode(self.domain, self.task, self.effort, self.seed, retries=self.retries)
+        return Episode(self.domain, self.task, self.effort, self.seed, self.group, retries=self.retries)
 
     def roll_back(self, earlier: "Episode") -> None:
         vars(self).update(vars(earlier) | {"retries": self.retries})
 
     async def begin(self, environment: Environment, state: State) -> None:
-        tools = [tool.schema for tool in environment.tools.values()]
-        self.conversation = Conversation(await environment.reset(state), tools, self.effort)
+        self.conversation.tools, opening = (
+            [t.schema for t in environment.tools.values()],
+            await environment.reset(state),
+        )
+        self._enter(opening if isinstance(opening, Context) else Context(opening))
 
-    async def take_turn(self, environment: Environment, state: State, reply: Message) -> list[Message]:
+    def _enter(self, context: Context) -> None:
+        tools = self.conversation.tools if context.tools is None else context.tools
+        self.conversation = Conversation(list(context.messages), tools, self.effort, len(context.messages))
+
+    async def take_turn(self, environment: Environment, state: State, reply: Message) -> list[Message] | Context:
         """Give the environment the assistant's turn. Returns its answer, or nothing once `ending` is set."""
-        messages = self.conversation.messages
         answer = await environment.step(state, reply)
-        messages += [reply, *answer]
+        self.conversation.messages.append(reply)
+        self.turns += 1
+        if isinstance(answer, Context):
+            self.earlier.append(self.conversation)
+            self._enter(answer)
+        else:
+            self.conversation.messages += answer
         if not answer:
             self.ending = Ending.ANSWERED
-        elif sum(message.role == "assistant" for message in messages) >= environment.max_turns:
+        elif self.turns >= environment.max_turns:
             self.ending = Ending.TRUNCATED
         return [] if self.ending else answer
 
     async def verify(self, environment: Environment, state: State) -> None:
         """The verifier's `state.sandbox()` is a fork, so nothing that it writes reaches the policy's own."""
-        forked = State(state.task, state.sandboxes, state.data, state.box.fork if state.box else None)
+        forked, self.evidence = state.for_verifier(), state.evidence
         try:
             self.score = float(await environment.score(forked, self.conversation.messages[-1]))
         finally:
@@ -72,8 +93,12 @@ class Episode:
         if not math.isfinite(self.score):
             raise RunError(f"{type(environment).__name__} gave task {self.task.id} the reward {self.score}.")
 
+    def attempt(self) -> Attempt:
+        return Attempt(self.conversation.messages[-1], self.score, self.evidence, self.trajectory.generated_tokens)
+
     def to_json(self) -> dict[str, Any]:
-        parts = {"task": asdict(self.task), "conversation": self.conversation.to_json()}
+        parts: dict[str, Any] = {"task": asdict(self.task), "conversation": self.conversation.to_json()}
+        parts["earlier"] = [conversation.to_json() for conversation in self.earlier]
         return vars(self) | parts | {"trajectory": [vars(segment) for segment in self.trajectory.segments]}
 
     @classmethod
@@ -81,6 +106,7 @@ class Episode:
         parts: dict[str, Any] = {
             "task": Task(**row["task"]),
             "conversation": Conversation.from_json(row["conversation"]),
+            "earlier": list(map(Conversation.from_json, row["earlier"])),
             "trajectory": Trajectory([Segment(**segment) for segment in row["trajectory"]]),
             "ending": row["ending"] and Ending(row["ending"]),
         }

@@ -10,10 +10,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from k3rl.engine import Completion, Request
-from k3rl.env import State
+from k3rl.env import Context, State
+from k3rl.errors import Outage
 from k3rl.rollout.episode import Ending, Episode
 from k3rl.rollout.journal import Journal
 from k3rl.rollout.saved import SANDBOX, SavedEpisode
+from k3rl.seeds import derive
+from k3rl.trajectory import Segment
 from k3rl_sandbox import Sandbox, SandboxDied, SandboxError, SandboxUnavailable
 
 if TYPE_CHECKING:
@@ -48,7 +51,7 @@ class Player:
     ) -> None:
         self.key, self.episode, self._saved = key, episode, saved
         self._runner, self._temperature, self._verifiers = runner, temperature, verifiers
-        self._environment = runner.environments[episode.domain]
+        self._environment = runner.environments[episode.domain].for_task(episode.task)
         self._state: State | None = None
         self._data_before_turn: dict[str, Any] = {}
         self._strikes = 0  # failures since the episode was last saved
@@ -67,7 +70,7 @@ class Player:
                     return request
             except SandboxUnavailable:
                 raise
-            except (SandboxError, SandboxDied) as error:
+            except (SandboxError, SandboxDied, Outage) as error:
                 if isinstance(error, SandboxDied) and episode.trajectory.generated_tokens:
                     episode.ending, episode.score = Ending.DIED, 0.0
                 elif await self._prepare_retry(error):
@@ -83,9 +86,9 @@ class Player:
         self._saved = folder
 
     async def close(self) -> None:
-        self._state = None
+        state, self._state = self._state, None
         with contextlib.suppress(SandboxError):
-            await self.journal.close()
+            await (state or self.journal).close()
 
     async def _prepare_retry(self, error: Exception) -> bool:
         """Tokens and files go back together, to the last save. The last of several tries starts from nothing."""
@@ -104,7 +107,7 @@ class Player:
         episode, folder = self.episode, self._saved
         saved = SavedEpisode.read(folder) if folder else SavedEpisode(episode.unplayed())
         episode.roll_back(saved.episode)
-        state = self._environment.new_state(episode.task, self._runner.sandboxes)
+        state = self._environment.new_state(episode.task, self._runner.sandboxes, episode.group)
         self.journal = journal = Journal(record=saved.journal)
 
         async def start() -> Sandbox:
@@ -125,9 +128,12 @@ class Player:
             segment.add(chat.prompt(episode.conversation))
         elif episode.unanswered and segment.tokens[-1] in chat.stop_tokens:
             await self._respond(state)
+            segment = episode.trajectory.current
         room = min(config.max_tokens - episode.trajectory.generated_tokens, config.max_context - len(segment.tokens))
         if not episode.ending and room > 0:
-            return Request(self.key, tuple(segment.tokens), room, chat.stop_tokens, self._temperature, episode.seed)
+            # Draws depend on the seed and the position, so each further context needs a seed of its own.
+            seed = derive(episode.seed, len(episode.earlier)) if episode.earlier else episode.seed
+            return Request(self.key, tuple(segment.tokens), room, chat.stop_tokens, self._temperature, seed)
         if not episode.ending:
             episode.ending = Ending.TRUNCATED
             if episode.unanswered:
@@ -143,17 +149,22 @@ class Player:
         reply, answer = chat.parse(segment.tokens[-episode.unanswered :]), None
         if reply.message is None:
             episode.ending = Ending.MALFORMED
-        elif state.sandboxes.config.keeps_processes and _is_json(state.data):
+        elif state.sandboxes.config.keeps_processes and not state.live and _is_json(state.data):
             self._data_before_turn = copy.deepcopy(state.data)
             with self.journal.turn():
                 answer = await episode.take_turn(self._environment, state, reply.message)
         else:
             answer = await episode.take_turn(self._environment, state, reply.message)
         episode.thinking_tokens, episode.unanswered = episode.thinking_tokens + reply.thinking_tokens, 0
-        if answer:
+        if isinstance(answer, Context):
+            episode.trajectory.segments.append(Segment())
+            episode.trajectory.current.add(chat.prompt(episode.conversation))
+        elif answer:
             segment.add(chat.follow_up(answer))
 
     async def _save_present(self, state: State, folder: Path) -> bool:
+        if state.live:
+            return False
         record = self.journal.record()
         if not _is_json(data := self._data_before_turn if record else state.data):
             _warn_of_data(type(self._environment).__name__)

@@ -122,7 +122,9 @@ class Scheduler:
         self._lost, self._scored = [*self._lost, player] if lost else [], self._scored + (not lost)
         if len(self._lost) >= _MOST_LOST_IN_A_ROW or not (len(self) or self._scored):
             episode = player.episode
-            raise RunError(f"The sandbox keeps failing on {episode.domain} task {episode.task.id}: {player.failure}")
+            raise RunError(
+                f"A sandbox or a service keeps failing on {episode.domain} task {episode.task.id}: {player.failure}"
+            )
         self._on_finish(player.episode)
 
     def _recall(self) -> None:

@@ -9,6 +9,7 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
+from k3rl.errors import RunError
 from k3rl.model.base import LanguageModel
 from k3rl.rollout import Ending, Episode, Group, PartialRollouts, Runner, Scheduler, scored
 from k3rl.team import SOLO, Team
@@ -18,6 +19,7 @@ from k3rl.train.objective import ObjectiveConfig, policy_objective
 from k3rl.train.trainer import Metrics, Trainer, TrainerConfig
 from k3rl.trajectory import Segment
 
+_MOST_EMPTY_STEPS = 3
 #: From a step's number and finished groups to each segment's per-token advantages, and metrics to average.
 Advantages = Callable[[int, list[Group]], tuple[list[Tensor], Metrics]]
 
@@ -46,12 +48,14 @@ def train_policy(
     team: Team = SOLO,
     verify: bool = True,
     checkpoints: Checkpoints | None = None,
+    rank: Callable[[list[Group]], None] = lambda groups: None,
 ) -> Iterator[Metrics]:
     """Train in place, from the latest checkpoint if there is one, yielding after each step.
 
-    `problem(n)` gives the nth group, unplayed. Episodes that are still in flight after the last step are dropped.
+    `problem(n)` gives the nth group, unplayed. `rank` sees complete groups first, and may mark episodes lost.
+    Episodes that are still in flight after the last step are dropped.
     """
-    trainer, start = Trainer(model, config, config.steps, team), Progress()
+    trainer, start, empty = Trainer(model, config, config.steps, team), Progress(), 0
     with Scheduler(runner, config.temperature, verify) as scheduler:
         rollouts = PartialRollouts(scheduler, problem, config.problems, config.samples, team)
 
@@ -80,16 +84,20 @@ def train_policy(
             scheduler.pause()
             played, finished = time.perf_counter(), rollouts.take_complete()
 
+            rank(finished)
             groups = list(filter(None, map(scored, finished)))
             per_token, judged = advantages(step, groups) if groups else ([], {})
             updated = _update(trainer, step, sampled_segments(groups), per_token, config)
             runner.engine.weights_changed(step + 1)
 
             outcomes = team.gather([_outcome(episode, verify) | judged for group in groups for episode in group])
+            if (empty := 0 if outcomes else empty + 1) == _MOST_EMPTY_STEPS:
+                raise RunError(f"Every episode of {empty} steps in a row was lost. See the warnings above.")
+            names = dict.fromkeys(name for outcome in outcomes for name in outcome)
             counts = team.gather([_counts(finished, scheduler) | {"resumed": resumed}])
             yield (
                 {"step": step + 1}
-                | {name: fmean(outcome[name] for outcome in outcomes) for name in outcomes[0]}
+                | {name: fmean(outcome[name] for outcome in outcomes if name in outcome) for name in names}
                 | {name: sum(count[name] for count in counts) for name in counts[0]}
                 | updated
                 | {"rollout_seconds": played - started, "update_seconds": time.perf_counter() - played}
@@ -101,7 +109,9 @@ def train_policy(
 def _outcome(episode: Episode, verified: bool) -> Metrics:
     endings = {str(ending): episode.ending is ending for ending in (Ending.TRUNCATED, Ending.MALFORMED, Ending.DIED)}
     tokens: Metrics = {"mean_tokens": episode.trajectory.generated_tokens}
-    return tokens | endings | ({"success": episode.success} if verified else {})
+    source = episode.task.source
+    own = {f"success/{source}": episode.success, f"reward/{source}": episode.reward} if source else {}
+    return tokens | endings | (own | {"success": episode.success} if verified else {})
 
 
 def _counts(finished: list[Group], scheduler: Scheduler) -> Metrics:

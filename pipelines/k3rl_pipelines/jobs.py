@@ -5,6 +5,7 @@ import logging
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any, cast
 
@@ -28,7 +29,7 @@ from k3rl_pipelines.rundir import RunDirectory
 from k3rl_pipelines.stages import Job
 from k3rl_pipelines.workbench import Workbench
 from k3rl_sandbox.pool import Call
-from k3rl_teachers.budgets import measure_budgets
+from k3rl_teachers.budgets import Budgeted, measure_budgets
 from k3rl_teachers.distill import train_student
 from k3rl_teachers.experts import Expert, previous_effort
 from k3rl_teachers.pool import TeacherPool
@@ -101,12 +102,12 @@ class Worker:
         episodes = [episode for part in own.values() for episode in part]
         if (unplayed := [episode for episode in episodes if not episode.ending]) and recipe.model.path:
             bench.runner(bench.open(recipe.model.path), load_chat(recipe.model.path)).run(unplayed, on_finish=count)
-        passed = team.gather([(e.seed, e.domain, e.conversation) for e in episodes if e.success])
+        passed = team.gather([(e.seed, e.domain, [*e.earlier, e.conversation]) for e in episodes if e.success])
         passed.sort(key=lambda entry: entry[0])  # so that the data is the same for any number of workers
         kept = Counter(domain for _, domain, _ in passed)
         if team.leads:
             self._check_yield(kept, planned)
-            conversations = [conversation for *_, conversation in passed]
+            conversations = [conversation for *_, contexts in passed for conversation in contexts]
             _write_lines(self.run.path / _CONVERSATIONS, map(Conversation.to_json, conversations))
             if recipe.model.path is None:
                 save_model(bench.new_model(conversations), self.run.model("synth"), training_state=True)
@@ -146,13 +147,13 @@ class Worker:
         runner = self.bench.runner(self.bench.open(sft), load_chat(sft))
         count = self._counter(config.problems * config.samples)
         pool = measure_budgets(runner, domain, config, self.recipe.seed, count)
-        rows = ({"prompt": task.prompt, "data": task.data, "base": base} for task, base in pool)
+        rows = ({"task": asdict(task), "base": base, "usual": usual} for task, base, usual in pool)
         _write_lines(self.run.path / self._job / "problems.jsonl", rows)
         return {}
 
     def expert(self, domain: str, effort: Effort) -> Expert:
         rows = _read_lines(self.run.path / f"budgets/{domain}/problems.jsonl")
-        pool = [(Task(row["prompt"], row["data"]), row["base"]) for row in rows]
+        pool = [Budgeted(Task(**row["task"]), row["base"], row["usual"]) for row in rows]
         return Expert(domain, effort, self.bench.environments[domain], pool, self.recipe.rl, self.recipe.seed)
 
     def policy(self, job: str) -> tuple[LanguageModel, Runner]:
@@ -195,8 +196,8 @@ class Worker:
             runner = self.bench.runner(self.bench.open(self.run.model(job)), chat)
             runner.run(episodes, config.temperature, on_finish=count)
         rows = (
-            {"task": e.task.id, "effort": e.effort, "ending": e.ending, "score": e.score}
-            | {"text": chat.decode(e.trajectory.current.tokens)}
+            {"task": e.task.id, "source": e.task.source, "effort": e.effort, "ending": e.ending, "score": e.score}
+            | {"text": "\n\n".join(chat.decode(segment.tokens) for segment in e.trajectory.segments)}
             for e in everything
         )
         _write_lines(self.run.path / self._job / "episodes.jsonl", rows)

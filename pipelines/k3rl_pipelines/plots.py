@@ -18,7 +18,7 @@ _MARKERS = {"max": "^", "high": "s", "low": "v"}
 
 def _series(run: RunDirectory, jobs: list[str], metric: str) -> list[float]:
     """One metric through consecutive jobs."""
-    return [row[metric] for job in filter(run.is_done, jobs) for row in run.metrics(job)]
+    return [row.get(metric, float("nan")) for job in filter(run.is_done, jobs) for row in run.metrics(job)]
 
 
 def _curves(recipe: Recipe, run: RunDirectory) -> Figure:

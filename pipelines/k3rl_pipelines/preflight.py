@@ -16,7 +16,7 @@ from k3rl.model.k3 import K3Model, release
 from k3rl.model.locate import is_k3, locate_base
 from k3rl.model.shards import Shards
 from k3rl_envs.math import Math
-from k3rl_envs.registry import load_environment
+from k3rl_envs.registry import load_source
 from k3rl_pipelines.recipe import Recipe
 from k3rl_sandbox import SandboxConfig, Sandboxes, SandboxUnavailable
 
@@ -51,8 +51,12 @@ def check_sandbox(config: SandboxConfig, environment: Environment | None = None)
 def check_environments(recipe: Recipe) -> list[Environment]:
     """Returns those that need a sandbox."""
     sandboxed = []
-    for name, domain in recipe.domains.items():
-        environment = load_environment(domain.env, recipe.data)
+    sources = {key: s for name, d in recipe.domains.items() for key, s in d.sources(f"domains.{name}").items()}
+    for key, source in sources.items():
+        try:
+            environment = load_source(source, recipe.data)
+        except InputError as error:
+            raise InputError(f"{key}: {error}") from None
         if environment.needs_sandbox or environment.needs_processes or environment.needs_network:
             sandboxed.append(environment)
         if isinstance(environment, Math):
@@ -62,8 +66,8 @@ def check_environments(recipe: Recipe) -> list[Environment]:
                 _log.warning("%d rows of data.train are also in data.eval, and are left out.", environment.overlap)
         for split, words in ("train", "training"), ("eval", "held-out"):
             if next(iter(environment.tasks(split, recipe.seed)), None) is None:  # type: ignore[arg-type]
-                raise InputError(f"domains.{name}: {domain.env} has no {words} tasks.")
-    if (recipe.data.train or recipe.data.eval) and all(d.env != "math" for d in recipe.domains.values()):
+                raise InputError(f"{key}: {source.env} has no {words} tasks.")
+    if (recipe.data.train or recipe.data.eval) and all(source.env != "math" for source in sources.values()):
         raise InputError("No domain of this recipe reads data.train or data.eval. Use the math recipe for them.")
     return sandboxed
 

@@ -1,8 +1,8 @@
 """What a recipe holds. Each section is defined beside the code that it configures."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Any, Literal, Self
 
-from pydantic import Field, StringConstraints, model_validator
+from pydantic import Field, model_validator
 
 from k3rl.engine import EngineConfig
 from k3rl.evaluation import EvalConfig
@@ -13,7 +13,7 @@ from k3rl.synthesis import SynthesisConfig
 from k3rl.tracking import TrackingConfig
 from k3rl.train.checkpoint import CheckpointConfig
 from k3rl.train.sft import SftConfig
-from k3rl_envs.registry import DataConfig
+from k3rl_envs.registry import DataConfig, DomainConfig, Name
 from k3rl_sandbox import SandboxConfig
 from k3rl_teachers.budgets import BudgetConfig
 from k3rl_teachers.distill import DistillConfig
@@ -44,11 +44,6 @@ class ModelConfig(Settings):
         return self
 
 
-class DomainConfig(Settings):
-    env: str
-    weight: float = Field(default=1.0, gt=0)  # its share of the SFT data
-
-
 class PlacementConfig(Settings):
     workers: int = Field(default=1, ge=1)
     threads: int | None = Field(default=None, ge=1)  # of each worker; by default the cores are shared out
@@ -60,7 +55,7 @@ class Recipe(Settings):
     deterministic: bool = False
     model: ModelConfig
     data: DataConfig = DataConfig()
-    domains: dict[Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9_-]+$")], DomainConfig] = Field(min_length=1)
+    domains: dict[Name, DomainConfig] = Field(min_length=1)
     sandbox: SandboxConfig = SandboxConfig()
     rollout: RolloutConfig = RolloutConfig()
     engine: EngineConfig = EngineConfig()

@@ -17,7 +17,7 @@ from k3rl_pipelines.recipe import Recipe, flatten
 
 BUILT_IN = {path.stem: path for path in sorted((Path(__file__).parent / "recipes").glob("*.yaml"))}
 _TEXT_KEYS = re.compile(
-    r"model\.path|data\.(train|eval)|domains\.[^.]+\.env|tracking\.experiment|sandbox\.image\.(files|oci)"
+    r"model\.path|data\.(train|eval)|domains\..+\.(env|options\.(\w+_)?path)|tracking\.experiment|sandbox\.image\.(files|oci)"
 )
 
 
@@ -101,7 +101,11 @@ def _anchor(tree: dict[str, Any], folder: Path) -> dict[str, Any]:
         if not (_TEXT_KEYS.fullmatch(key) and isinstance(value, str)):
             continue
         path = folder / Path(value).expanduser()
-        is_file = key.startswith(("data.", "sandbox.image.files")) or (key.endswith(".env") and source_file(value))
+        is_file = (
+            key.startswith(("data.", "sandbox.image.files"))
+            or ".options." in key
+            or (key.endswith(".env") and source_file(value))
+        )
         if is_file or (key == "model.path" and path.is_dir()):
             tree = _merge(tree, _parse_override(f"{key}={path.resolve()}"))
     return tree

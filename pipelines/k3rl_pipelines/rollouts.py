@@ -40,7 +40,7 @@ def _row(name: str, episode: Episode, state: str) -> dict[str, Any]:
         "effort": episode.effort,
         "task": episode.task.id,
         "state": episode.ending or state,
-        "turns": sum(message.role == "assistant" for message in episode.conversation.messages),
+        "turns": episode.turns,
         "tokens": len(versions),
         "versions": sorted(set(versions)),
     }

@@ -19,7 +19,7 @@ from k3rl.model.locate import adapter_base
 from k3rl.model.store import has_adapter, load_model, save_model
 from k3rl.rollout import Runner
 from k3rl.seeds import derive
-from k3rl_envs.registry import load_environment
+from k3rl_envs.registry import load_domain
 from k3rl_pipelines.recipe import Recipe
 from k3rl_sandbox import Sandboxes
 from k3rl_sandbox.pool import Call
@@ -33,7 +33,7 @@ class Workbench:
 
     @cached_property
     def environments(self) -> dict[str, Environment]:
-        return {name: load_environment(d.env, self.recipe.data) for name, d in self.recipe.domains.items()}
+        return {name: load_domain(d, self.recipe.data) for name, d in self.recipe.domains.items()}
 
     def new_model(self, conversations: Sequence[Conversation]) -> K3Model:
         """Random weights, and a tokenizer trained on `conversations`."""

@@ -1,6 +1,8 @@
 """Reasoning effort: each problem's base budget, and the reward of a trajectory that overspends."""
 
 from collections.abc import Callable
+from statistics import fmean
+from typing import NamedTuple
 
 from pydantic import Field
 
@@ -9,7 +11,11 @@ from k3rl.rollout import Episode, Runner, scored
 from k3rl.seeds import derive
 from k3rl.settings import Settings
 
-Budgeted = tuple[Task, int]  # a problem and its base budget, b0
+
+class Budgeted(NamedTuple):
+    task: Task
+    base: int  # b0
+    usual: float = 0.0  # l0: the mean of the tokens generated, which judges hold attempts to
 
 
 class BudgetConfig(Settings):
@@ -18,7 +24,9 @@ class BudgetConfig(Settings):
 
 
 def tokens_spent(episode: Episode, environment: Environment) -> int:
-    return episode.trajectory.generated_tokens if environment.agentic else episode.thinking_tokens
+    return (
+        episode.trajectory.generated_tokens if environment.for_task(episode.task).agentic else episode.thinking_tokens
+    )
 
 
 def budgeted_reward(score: float, spent: int, base: int, multiplier: float) -> float:
@@ -42,9 +50,18 @@ def measure_budgets(
     environment = runner.environments[domain]
     tasks = environment.training_tasks(config.problems, derive("budgets", seed, domain))
     groups = [
-        [Episode(domain, task, "max", derive("budgets", seed, domain, n, k)) for k in range(config.samples)]
+        [
+            Episode(domain, task, "max", derive("budgets", seed, domain, n, k), derive(seed, n))
+            for k in range(config.samples)
+        ]
         for n, task in enumerate(tasks)
     ]
     runner.run([episode for group in groups for episode in group], verify=False, on_finish=on_finish)
-    measured = filter(None, map(scored, groups))
-    return [(group[0].task, max(1, *(tokens_spent(e, environment) for e in group))) for group in measured]
+    return [
+        Budgeted(
+            group[0].task,
+            max(1, *(tokens_spent(episode, environment) for episode in group)),
+            fmean(episode.trajectory.generated_tokens for episode in group),
+        )
+        for group in filter(None, map(scored, groups))
+    ]

@@ -55,7 +55,10 @@ def train_student(
 
     def problem(n: int) -> Group:
         p = planned[n]
-        return [Episode(p.domain, p.task, p.effort, derive("distill", seed, n, k)) for k in range(config.samples)]
+        return [
+            Episode(p.domain, p.task, p.effort, derive("distill", seed, n, k), derive(seed, n))
+            for k in range(config.samples)
+        ]
 
     def advantages(step: int, groups: list[Group]) -> tuple[list[Tensor], Metrics]:
         by_teacher = defaultdict(list)

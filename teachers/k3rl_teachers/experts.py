@@ -1,6 +1,8 @@
 """RL of one expert: a domain at an effort."""
 
+import asyncio
 import logging
+import math
 import random
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -14,8 +16,9 @@ from torch import Tensor
 
 from k3rl.chat import EFFORTS, Effort
 from k3rl.env import Environment
+from k3rl.errors import Outage, RunError
 from k3rl.model.base import LanguageModel
-from k3rl.rollout import Episode, Group, Runner
+from k3rl.rollout import Ending, Episode, Group, Runner
 from k3rl.seeds import derive
 from k3rl.settings import Settings
 from k3rl.train.checkpoint import Checkpoints
@@ -66,8 +69,10 @@ class Expert:
 
     def train(self, model: LanguageModel, runner: Runner, checkpoints: Checkpoints | None = None) -> Iterator[Metrics]:
         warned = False
-        for metrics in train_policy(model, runner, self.problem, self.advantages, self.config, checkpoints=checkpoints):
-            if metrics["over_budget"] > 0.95 and not warned:
+        for metrics in train_policy(
+            model, runner, self.problem, self.advantages, self.config, checkpoints=checkpoints, rank=self.rank
+        ):
+            if metrics.get("over_budget", 0) > 0.95 and not warned:
                 warned = True
                 _log.warning(
                     "%s/%s: nearly every sample is over budget, so there is little to learn from. "
@@ -79,21 +84,45 @@ class Expert:
     def problem(self, n: int) -> Group:
         """The nth of an endless run of shuffled epochs over the pool."""
         seed, (epoch, place) = derive("rl", self.seed, self.domain, self.effort), divmod(n, len(self.pool))
-        task, _ = self.pool[_shuffled(len(self.pool), derive(seed, epoch))[place]]
-        return [Episode(self.domain, task, self.effort, derive(seed, n, k)) for k in range(self.config.samples)]
+        task = self.pool[_shuffled(len(self.pool), derive(seed, epoch))[place]].task
+        return [
+            Episode(self.domain, task, self.effort, derive(seed, n, k), derive(seed, n))
+            for k in range(self.config.samples)
+        ]
 
     def multiplier(self, step: int) -> float:
         start, end = (getattr(self.config.multipliers, e) for e in (previous_effort(self.effort) or "max", self.effort))
         return annealed_multiplier(step, self.config.steps, start, end, self.config.anneal)
 
     @cached_property
-    def _base_budgets(self) -> dict[str, int]:
-        return {task.id: base for task, base in self.pool}
+    def _budgets(self) -> dict[str, Budgeted]:
+        return {problem.task.id: problem for problem in self.pool}
+
+    def rank(self, groups: list[Group]) -> None:
+        """Let the environment compare each group's answers. Those that it gives no reward are lost."""
+
+        async def rank_one(answered: Group) -> None:
+            task, attempts = answered[0].task, [episode.attempt() for episode in answered]
+            try:
+                rewards = await self.environment.for_task(task).rank(task, attempts, self._budgets[task.id].usual)
+            except Outage as error:
+                _log.warning("%s: a group is left out, because it could not be ranked: %s", self.domain, error)
+                rewards = [None] * len(answered)
+            if len(rewards) != len(answered) or not all(r is None or math.isfinite(r) for r in rewards):
+                raise RunError(f"{self.domain}: `rank` gave {rewards} for the {len(answered)} attempts at {task.id}.")
+            for episode, reward in zip(answered, rewards):
+                episode.ranked, episode.ending = reward, Ending.LOST if reward is None else episode.ending
+
+        async def rank_all() -> None:
+            answered = ([episode for episode in group if episode.ending is Ending.ANSWERED] for group in groups)
+            await asyncio.gather(*map(rank_one, filter(None, answered)))
+
+        asyncio.run(rank_all())
 
     def rewards(self, step: int, group: Group) -> list[float]:
-        base = self._base_budgets[group[0].task.id]
+        base = self._budgets[group[0].task.id].base
         spent = [tokens_spent(episode, self.environment) for episode in group]
-        return [budgeted_reward(e.score, n, base, self.multiplier(step)) for e, n in zip(group, spent)]
+        return [budgeted_reward(e.reward, n, base, self.multiplier(step)) for e, n in zip(group, spent)]
 
     def advantages(self, step: int, groups: list[Group]) -> tuple[list[Tensor], Metrics]:
         rewards = [self.rewards(step, group) for group in groups]
@@ -103,7 +132,7 @@ class Expert:
             for episode, advantage in zip(group, group_advantages(group_rewards))
             for segment in sampled_segments([[episode]])
         ]
-        flat = [(r, e.score) for group, given in zip(groups, rewards) for e, r in zip(group, given)]
+        flat = [(r, e.reward) for group, given in zip(groups, rewards) for e, r in zip(group, given)]
         return per_token, {
             "reward": fmean(reward for reward, _ in flat),
             "over_budget": fmean(reward != score for reward, score in flat),

@@ -12,7 +12,7 @@ from k3rl.rollout import RolloutConfig, Runner
 from k3rl.train import scoring
 from k3rl.trajectory import Segment
 from k3rl_sandbox import Sandboxes
-from k3rl_teachers.budgets import BudgetConfig, annealed_multiplier, budgeted_reward, measure_budgets
+from k3rl_teachers.budgets import BudgetConfig, Budgeted, annealed_multiplier, budgeted_reward, measure_budgets
 from k3rl_teachers.distill import DistillConfig, distillation_reward, train_student
 from k3rl_teachers.experts import Expert, RlConfig
 from k3rl_teachers.pool import TeacherPool
@@ -51,12 +51,12 @@ def test_the_base_budget_is_the_longest_sample_in_the_tokens_that_count(agentic,
     environment = SayYes()
     environment.agentic = agentic
     runner = scripted_runner(lambda request: say("yes", [4, 9, 0][request.key]), {"d": environment})
-    assert [b for _, b in measure_budgets(runner, "d", BudgetConfig(problems=1, samples=3), 0)] == [base]
+    assert [b for _, b, _ in measure_budgets(runner, "d", BudgetConfig(problems=1, samples=3), 0)] == [base]
 
 
 def test_an_experts_advantages_include_its_budget():
     replies = [say("yes", 6), say("no", 2), say("yes", 7), say("yes", 0)]
-    expert = Expert("d", "low", SayYes(), [(Task("?"), 10)], RlConfig(problems=1, samples=4, anneal=0), 0)
+    expert = Expert("d", "low", SayYes(), [Budgeted(Task("?"), 10)], RlConfig(problems=1, samples=4, anneal=0), 0)
     groups = [expert.problem(0)]
     scripted_runner(lambda request: replies[request.key], {"d": SayYes()}).run(groups[0])
     advantages, metrics = expert.advantages(0, groups)  # 6.5 tokens allowed: rewards 1, 0, -1, 1
@@ -65,13 +65,13 @@ def test_an_experts_advantages_include_its_budget():
 
 
 def test_each_epoch_visits_every_problem_once():
-    expert = Expert("d", "max", SayYes(), [(Task(str(n)), 1) for n in range(6)], RlConfig(problems=4), 0)
+    expert = Expert("d", "max", SayYes(), [Budgeted(Task(str(n)), 1) for n in range(6)], RlConfig(problems=4), 0)
     order = [expert.problem(n)[0].task.prompt for n in range(12)]
     assert sorted(order[:6]) == sorted(order[6:]) == list("012345") and order[:6] != order[6:]
 
 
 def test_when_all_are_over_budget_the_run_warns_and_the_weights_stay(caplog):
-    expert = Expert("d", "max", SayYes(), [(Task("?"), 1)], RlConfig(steps=2, problems=1, samples=2), 0)
+    expert = Expert("d", "max", SayYes(), [Budgeted(Task("?"), 1)], RlConfig(steps=2, problems=1, samples=2), 0)
     model = small_model(vocab_size=260)
     with caplog.at_level(logging.WARNING):
         steps = list(expert.train(model, scripted_runner(lambda _: say("yes", 5), {"d": SayYes()})))
@@ -132,7 +132,7 @@ def real_runner(model, environments):
 
 def test_rl_raises_the_probability_of_what_is_rewarded():
     config = RlConfig(steps=20, problems=1, samples=16, optimizer=OptimizerConfig(lr=1e-2))
-    expert, model = Expert("d", "max", Fixed("1"), [(Task("1"), 1)], config, 0), small_model()
+    expert, model = Expert("d", "max", Fixed("1"), [Budgeted(Task("1"), 1)], config, 0), small_model()
 
     def chance():
         return model(torch.tensor([[1, 13]])).logits[0, -1].softmax(0)[:16].sum()

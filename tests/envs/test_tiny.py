@@ -7,9 +7,10 @@ import pytest
 
 from k3rl import InputError, Message, State, ToolCall
 from k3rl.synthesis import plan_episodes, play_demonstrations
-from k3rl_envs.registry import GENERATED, DataConfig, load_environment
+from k3rl_envs.registry import DataConfig, load_environment
 from k3rl_sandbox import Sandboxes
 
+GENERATED = {name: type(load_environment(name)) for name in ("tiny/general", "tiny/agent", "tiny/coding")}
 families = pytest.mark.parametrize("name", GENERATED)
 
 

@@ -1,0 +1,46 @@
+"""Several environments as one domain."""
+
+import random
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from itertools import islice, repeat
+
+from k3rl.chat import Message
+from k3rl.env.environment import Environment, Split
+from k3rl.env.state import State, Task
+from k3rl.seeds import derive
+
+
+class Mixture(Environment):
+    """`parts` maps a name to an environment and its weight. Each task is played by the one that made it."""
+
+    def __init__(self, parts: Mapping[str, tuple[Environment, float]]) -> None:
+        self.parts = dict(parts)
+
+    def for_task(self, task: Task) -> Environment:
+        return self.parts[task.source][0]
+
+    def tasks(self, split: Split, seed: int) -> Iterator[Task]:
+        """In proportion to the weights, until a part runs out; the others then go on."""
+        return self._interleave({name: part.tasks(split, seed) for name, (part, _) in self.parts.items()})
+
+    def training_tasks(self, count: int, seed: int) -> list[Task]:
+        """A small part goes round again, so the proportions hold for any count."""
+        blanks = self._interleave({name: repeat(Task("")) for name in self.parts})
+        order = [task.source for task in islice(blanks, count)]
+        random.Random(seed).shuffle(order)  # or a part could fall in step with the efforts, which take turns
+        own = {n: iter(part.training_tasks(order.count(n), derive(seed, n))) for n, (part, _) in self.parts.items()}
+        return [replace(next(own[name]), source=name) for name in order]
+
+    def _interleave(self, streams: dict[str, Iterator[Task]]) -> Iterator[Task]:
+        taken = dict.fromkeys(streams, 0)
+        while taken:
+            name = min(taken, key=lambda name: (taken[name] + 0.5) / self.parts[name][1])
+            if task := next(streams[name], None):
+                taken[name] += 1
+                yield replace(task, source=name)
+            else:
+                del taken[name]
+
+    async def score(self, state: State, reply: Message) -> float:
+        return await self.for_task(state.task).score(state, reply)
