@@ -58,7 +58,7 @@ def play_demonstrations(
     async def play() -> None:
         for episode in queue:
             own = environment.for_task(episode.task)
-            turns = own.demonstrate(episode.task, episode.effort, random.Random(episode.seed))
+            turns = own.demonstrate(episode.task, episode.effort, random.Random(episode.group))
             if not turns:
                 continue
             while not episode.ending:

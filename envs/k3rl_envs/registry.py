@@ -17,6 +17,7 @@ from k3rl.env.mixture import Mixture
 from k3rl.errors import InputError, suggest
 from k3rl.seeds import derive
 from k3rl.settings import Settings
+from k3rl_envs.harness import Harness, HarnessConfig
 from k3rl_envs.math import Math
 
 ENTRY_POINTS = "k3rl.environments"
@@ -49,6 +50,7 @@ class DataConfig(Settings):
 class Source(Settings):
     env: str | None = None
     options: dict[str, Any] = Field(default_factory=dict)  # the arguments of its class
+    harness: HarnessConfig | None = None
     weight: float = Field(default=1.0, gt=0)  # a domain's share of the SFT data, or a part's share of its mixture
 
 
@@ -57,8 +59,8 @@ class DomainConfig(Source):
 
     @model_validator(mode="after")
     def _names_its_environments(self) -> Self:
-        if self.mix and (self.env or self.options):
-            raise ValueError("has a mix, so env and options belong in its parts")
+        if self.mix and (self.env or self.options or self.harness):
+            raise ValueError("has a mix, so env, options and harness belong in its parts")
         if not all(source.env for source in self.sources("").values()):
             raise ValueError("needs env, or a mix whose parts each have one")
         return self
@@ -81,7 +83,8 @@ def load_domain(config: DomainConfig, data: DataConfig) -> Environment:
 
 def load_source(source: Source, data: DataConfig) -> Environment:
     assert source.env
-    return load_environment(source.env, data, source.options)
+    environment = load_environment(source.env, data, source.options)
+    return Harness(environment, source.harness) if source.harness else environment
 
 
 def source_file(name: str) -> Path | None:

@@ -1,6 +1,5 @@
 """An environment: tasks, tools and a verifier. It keeps no state of its own; each episode has a `State`."""
 
-import inspect
 import random
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
@@ -9,7 +8,7 @@ from typing import Literal
 
 from k3rl.chat.messages import Effort, Message
 from k3rl.env.state import Attempt, Context, State, Task
-from k3rl.env.tools import Tool
+from k3rl.env.tools import Tool, tools_of
 from k3rl.errors import InputError
 from k3rl.seeds import derive
 from k3rl_sandbox import Sandboxes, SandboxUnavailable
@@ -30,6 +29,10 @@ class Environment(ABC):
     needs_processes = False
     needs_network = False
     max_turns = 16
+    #: The score from which an episode counts as a success.
+    passing = 1.0
+    #: Whether results hold measurements, so that equal turns need not give equal ones.
+    noisy = False
 
     def generate(self, rng: random.Random) -> Task:
         """Make a task from `rng` alone."""
@@ -60,7 +63,10 @@ class Environment(ABC):
         return tasks
 
     def demonstrate(self, task: Task, effort: Effort, rng: random.Random) -> Sequence[Message] | None:
-        """The assistant's turns in a solution, for SFT. With None, the starting model's own attempts are used."""
+        """The assistant's turns in a solution, for SFT. With None, the starting model's own attempts are used.
+
+        `rng` is seeded with the episode's `State.group`.
+        """
         return None
 
     def image(self, task: Task) -> str | None:
@@ -96,7 +102,7 @@ class Environment(ABC):
 
     @abstractmethod
     async def score(self, state: State, reply: Message) -> float:
-        """The reward, given the assistant's last turn. 1 is success. Raise `Outage` if it cannot be known."""
+        """The reward, given the assistant's last turn. Raise `Outage` if it cannot be known."""
 
     async def rank(self, task: Task, attempts: Sequence[Attempt], usual_tokens: float) -> Sequence[float | None]:
         """RL's rewards for a group's answered attempts, where they depend on one another. None drops an attempt.
@@ -107,5 +113,4 @@ class Environment(ABC):
 
     @cached_property
     def tools(self) -> dict[str, Tool]:
-        methods = inspect.getmembers(type(self), inspect.isfunction)
-        return {name: method.__dict__["tool"] for name, method in methods if "tool" in method.__dict__}
+        return tools_of(self)

@@ -65,6 +65,14 @@ class State:
             self.box = self.box or await (self.opener or self.sandboxes.start)()
         return self.box
 
+    @staticmethod
+    def is_json(data: dict[str, Any]) -> bool:
+        """Whether `data` would come back from a checkpoint as it is."""
+        try:
+            return json.loads(json.dumps(data)) == data
+        except (TypeError, ValueError):
+            return False
+
     def for_verifier(self) -> "State":
         opener = self.box.fork if self.box else None
         return State(self.task, self.sandboxes, self.data, self.group, self.evidence, self.live, opener=opener)

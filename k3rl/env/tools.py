@@ -47,3 +47,8 @@ def tool(method: Method) -> Method:
     """Offer the method `(self, state, <typed arguments>) -> str` to the policy. It may be async."""
     method.__dict__["tool"] = Tool(method)
     return method
+
+
+def tools_of(owner: object) -> dict[str, Tool]:
+    methods = inspect.getmembers(type(owner), inspect.isfunction)
+    return {name: method.__dict__["tool"] for name, method in methods if "tool" in method.__dict__}

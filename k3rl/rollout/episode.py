@@ -34,13 +34,10 @@ class Episode:
     thinking_tokens: int = 0
     ending: Ending | None = None
     score: float = 0.0  # the verifier's, before any budget
+    success: bool = False
     evidence: dict[str, Any] = field(default_factory=dict)
     ranked: float | None = None  # its reward among its group, once that is complete
     retries: int = 0  # after failures of a sandbox or a service
-
-    @property
-    def success(self) -> bool:
-        return self.score >= 1
 
     @property
     def reward(self) -> float:
@@ -90,6 +87,7 @@ class Episode:
             self.score = float(await environment.score(forked, self.conversation.messages[-1]))
         finally:
             await forked.close()
+        self.success = self.score >= environment.passing
         if not math.isfinite(self.score):
             raise RunError(f"{type(environment).__name__} gave task {self.task.id} the reward {self.score}.")
 

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import copy
 import functools
-import json
 import logging
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -28,13 +27,6 @@ _log = logging.getLogger(__name__)
 @functools.cache
 def _warn_of_data(environment: str) -> None:
     _log.warning("%s keeps more than JSON in state.data, so after a crash its episodes start again.", environment)
-
-
-def _is_json(data: dict[str, Any]) -> bool:
-    try:
-        return json.loads(json.dumps(data)) == data
-    except (TypeError, ValueError):
-        return False
 
 
 class Player:
@@ -72,7 +64,7 @@ class Player:
                 raise
             except (SandboxError, SandboxDied, Outage) as error:
                 if isinstance(error, SandboxDied) and episode.trajectory.generated_tokens:
-                    episode.ending, episode.score = Ending.DIED, 0.0
+                    episode.ending, episode.score, episode.success = Ending.DIED, 0.0, False
                 elif await self._prepare_retry(error):
                     continue
             self._runner.engine.release(self.key)
@@ -96,7 +88,7 @@ class Player:
         allowed, self.failure = self._runner.config.sandbox_retries, str(error)
         self._strikes += 1
         if self._strikes > allowed:
-            self.episode.ending, self.episode.score = Ending.LOST, 0.0
+            self.episode.ending = Ending.LOST
             return False
         self.episode.retries += 1
         if self._strikes == allowed > 1:
@@ -149,7 +141,7 @@ class Player:
         reply, answer = chat.parse(segment.tokens[-episode.unanswered :]), None
         if reply.message is None:
             episode.ending = Ending.MALFORMED
-        elif state.sandboxes.config.keeps_processes and not state.live and _is_json(state.data):
+        elif state.sandboxes.config.keeps_processes and not state.live and State.is_json(state.data):
             self._data_before_turn = copy.deepcopy(state.data)
             with self.journal.turn():
                 answer = await episode.take_turn(self._environment, state, reply.message)
@@ -166,7 +158,7 @@ class Player:
         if state.live:
             return False
         record = self.journal.record()
-        if not _is_json(data := self._data_before_turn if record else state.data):
+        if not State.is_json(data := self._data_before_turn if record else state.data):
             _warn_of_data(type(self._environment).__name__)
             return False
         try:

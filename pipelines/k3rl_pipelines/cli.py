@@ -7,11 +7,13 @@ import sys
 from contextlib import redirect_stdout
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 from k3rl.errors import InputError, RunError
+from k3rl_pipelines import cli_data, cli_env, cli_rollouts, cli_sandbox
+from k3rl_pipelines.cli_options import BackendName, EffortName, EnvOptions, Json, SandboxOption, word
 
 app = typer.Typer(
     help="The Kimi K3 post-training recipe: SFT with QAT, nine RL experts, one distilled student.",
@@ -20,16 +22,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-Json = Annotated[bool, typer.Option("--json", help="Print only JSON on stdout.")]
-EffortName = StrEnum("EffortName", ["low", "high", "max"])
 Verifier = StrEnum("Verifier", ["math", "code"])
 Benchmark = StrEnum("Benchmark", ["rl", "sft", "kda", "qat", "agentic", "kernels"])
-BackendName = StrEnum("BackendName", ["bubblewrap", "qemu", "firecracker", "e2b"])
-SandboxOption = Annotated[BackendName, typer.Option("--sandbox", help="The sandbox's back end.")]
-
-
-def _word(choice: StrEnum) -> Any:
-    return choice.value
 
 
 @app.command()
@@ -77,7 +71,8 @@ def run(
 @app.command("eval")
 def evaluate(
     model: Annotated[str, typer.Argument(help="A model's or an adapter's folder, or a Hub name.")],
-    env: Annotated[str, typer.Option(help="tiny/general, tiny/agent, tiny/coding, math, or FILE.py.")],
+    env: Annotated[str, typer.Option(help="A name from `k3rl env list`, FILE.py or MODULE:CLASS.")],
+    option: EnvOptions = None,
     effort: EffortName = EffortName.max,
     n: Annotated[int, typer.Option(min=1, help="Held-out tasks.")] = 200,
     seed: int = 0,
@@ -93,7 +88,9 @@ def evaluate(
     if env == "math" and data is None:
         raise InputError("--env math needs its problems: give --data FILE.")
     with redirect_stdout(sys.stderr):
-        cell = commands.evaluate(model, env, _word(effort), n, seed, temperature, max_tokens, data, _word(sandbox))
+        cell = commands.evaluate(
+            model, env, word(effort), n, seed, temperature, max_tokens, data, word(sandbox), option or []
+        )
     low, high = cell["interval"]
     interval = f"95% interval {low:.1%} to {high:.1%}"
     text = f"{cell['success']:.1%} of {cell['n']} tasks ({interval}), {cell['mean_tokens']:.0f} tokens each"
@@ -105,7 +102,7 @@ def verify(kind: Verifier, file: Path, sandbox: SandboxOption = BackendName.bubb
     """Score JSONL rows: {"response", "answer"} for math, {"response", "tests"} for code."""
     from k3rl_pipelines import commands
 
-    for reward in commands.verify(kind, file, _word(sandbox)):
+    for reward in commands.verify(kind, file, word(sandbox)):
         print(json.dumps({"reward": reward}), flush=True)
 
 
@@ -122,73 +119,11 @@ def bench(name: Benchmark, as_json: Json = False) -> None:
     print(json.dumps(result) if as_json else text)
 
 
-sandbox_app = typer.Typer(help="Build and check sandboxes.", no_args_is_help=True, rich_markup_mode=None)
-app.add_typer(sandbox_app, name="sandbox")
-SandboxSettings = Annotated[
-    list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Such as sandbox.image.packages=[git].")
-]
-RecipeOption = Annotated[str, typer.Option(help="Take the sandbox's settings from this recipe.")]
-
-
-@sandbox_app.command("build")
-def build_sandbox(
-    overrides: SandboxSettings = None,
-    backend: Annotated[BackendName | None, typer.Option(help="qemu, unless the recipe names a microVM.")] = None,
-    recipe: RecipeOption = "tiny",
-    as_json: Json = False,
-) -> None:
-    """Make and cache a microVM's kernel, root image and warm machine. A run would do it at its start."""
-    from k3rl_pipelines import sandbox_commands
-
-    folder = sandbox_commands.build(recipe, overrides or [], backend)
-    print(json.dumps({"path": str(folder)}) if as_json else f"Ready: {folder}")
-
-
-@sandbox_app.command("check")
-def check_sandbox(
-    overrides: SandboxSettings = None,
-    backend: Annotated[BackendName | None, typer.Option(help="By default the recipe's.")] = None,
-    recipe: RecipeOption = "tiny",
-    as_json: Json = False,
-) -> None:
-    """Start, use, snapshot, pause and fork sandboxes, and print the median times."""
-    from k3rl_pipelines import sandbox_commands
-
-    figures = sandbox_commands.check(recipe, overrides or [], backend)
-    print(json.dumps(figures) if as_json else "\n".join(f"{name:<14}{value:>9.1f}" for name, value in figures.items()))
-
-
-rollouts_app = typer.Typer(help="The episodes in a run's checkpoints.", no_args_is_help=True, rich_markup_mode=None)
-app.add_typer(rollouts_app, name="rollouts")
-EpisodeName = Annotated[str, typer.Argument(help="As `list` prints it, such as rl/agent/max/12.3.")]
-
-
-@rollouts_app.command("list")
-def list_rollouts(run: Path, as_json: Json = False) -> None:
-    """List the saved episodes of a run directory."""
-    from k3rl_pipelines import rollouts, rundir
-
-    rows = rollouts.list_rollouts(rundir.RunDirectory(run))
-    print(json.dumps(rows) if as_json else rollouts.format_rollouts(rows))
-
-
-@rollouts_app.command("show")
-def show_rollout(run: Path, episode: EpisodeName, as_json: Json = False) -> None:
-    """Print an episode as it was saved."""
-    from k3rl_pipelines import rollouts, rundir
-
-    row = rollouts.show_rollout(rundir.RunDirectory(run), episode)
-    print(json.dumps(row) if as_json else rollouts.format_rollout(row))
-
-
-@rollouts_app.command("resume")
-def resume_rollout(run: Path, episode: EpisodeName, as_json: Json = False) -> None:
-    """Play a copy of a paused episode to its end, and score it. The run stays as it is."""
-    from k3rl_pipelines import rollouts, rundir
-
-    with redirect_stdout(sys.stderr):
-        row = rollouts.resume_rollout(rundir.RunDirectory(run), episode)
-    print(json.dumps(row) if as_json else rollouts.format_rollout(row))
+app.command()(cli_data.collect)
+app.command()(cli_data.tasks)
+app.add_typer(cli_env.app, name="env")
+app.add_typer(cli_sandbox.app, name="sandbox")
+app.add_typer(cli_rollouts.app, name="rollouts")
 
 
 def main() -> None:

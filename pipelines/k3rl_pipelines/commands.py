@@ -8,6 +8,7 @@ from typing import Any
 from k3rl.chat import Effort, load_chat
 from k3rl.data.rows import read_rows
 from k3rl.engine import BuiltinEngine, EngineConfig
+from k3rl.env import Environment
 from k3rl.evaluation import held_out_episodes, summarize
 from k3rl.model.k3 import K3Model
 from k3rl.model.store import load_model
@@ -17,8 +18,22 @@ from k3rl_envs.registry import DataConfig, load_environment
 from k3rl_envs.verifiers.code import verify_code
 from k3rl_envs.verifiers.math import verify_math
 from k3rl_pipelines.preflight import check_sandbox
+from k3rl_pipelines.recipe_file import parse_options
 from k3rl_sandbox import SandboxConfig, Sandboxes
 from k3rl_sandbox.config import Backend
+
+
+def model_runner(path: str, environments: dict[str, Environment], max_tokens: int, sandboxes: Sandboxes) -> Runner:
+    """A runner for a model's folder or Hub name, after a check of the sandboxes that it will need."""
+    for environment in environments.values():
+        if environment.needs_sandbox or environment.needs_processes:
+            check_sandbox(sandboxes.config, environment)
+    tune_process(available_cores())
+    chat, model = load_chat(path), load_model(path)
+    if isinstance(model, K3Model):  # packed experts were trained with QAT, and are evaluated so
+        model.set_qat(model.is_packed)
+    config = RolloutConfig(max_tokens=max_tokens, max_context=model.context_length)
+    return Runner(BuiltinEngine(model, EngineConfig()), chat, environments, config, sandboxes, deterministic=True)
 
 
 def evaluate(
@@ -31,20 +46,13 @@ def evaluate(
     max_tokens: int,
     data: Path | None,
     backend: Backend,
+    options: list[str],
 ) -> dict[str, Any]:
-    environment, sandboxes = load_environment(env, DataConfig(eval=data)), Sandboxes(SandboxConfig(backend=backend))
-    if environment.needs_sandbox or environment.needs_processes:
-        check_sandbox(sandboxes.config, environment)
-    tune_process(available_cores())
-    chat, model = load_chat(path), load_model(path)
-    if isinstance(model, K3Model):  # packed experts were trained with QAT, and are evaluated so
-        model.set_qat(model.is_packed)
-    config = RolloutConfig(max_tokens=max_tokens, max_context=model.context_length)
+    environment = load_environment(env, DataConfig(eval=data), parse_options(options))
     episodes = held_out_episodes(environment, env, effort, n, seed)
-    runner = Runner(
-        BuiltinEngine(model, EngineConfig()), chat, {env: environment}, config, sandboxes, deterministic=True
+    model_runner(path, {env: environment}, max_tokens, Sandboxes(SandboxConfig(backend=backend))).run(
+        episodes, temperature
     )
-    runner.run(episodes, temperature)
     return summarize(episodes)
 
 

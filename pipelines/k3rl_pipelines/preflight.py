@@ -59,11 +59,11 @@ def check_environments(recipe: Recipe) -> list[Environment]:
             raise InputError(f"{key}: {error}") from None
         if environment.needs_sandbox or environment.needs_processes or environment.needs_network:
             sandboxed.append(environment)
-        if isinstance(environment, Math):
+        if isinstance(plain := getattr(environment, "inner", environment), Math):
             if recipe.data.train is None:
                 raise InputError("The math environment needs training problems: give data.train=FILE.")
-            if environment.overlap:
-                _log.warning("%d rows of data.train are also in data.eval, and are left out.", environment.overlap)
+            if plain.overlap:
+                _log.warning("%d rows of data.train are also in data.eval, and are left out.", plain.overlap)
         for split, words in ("train", "training"), ("eval", "held-out"):
             if next(iter(environment.tasks(split, recipe.seed)), None) is None:  # type: ignore[arg-type]
                 raise InputError(f"{key}: {source.env} has no {words} tasks.")

@@ -17,7 +17,7 @@ from k3rl_pipelines.recipe import Recipe, flatten
 
 BUILT_IN = {path.stem: path for path in sorted((Path(__file__).parent / "recipes").glob("*.yaml"))}
 _TEXT_KEYS = re.compile(
-    r"model\.path|data\.(train|eval)|domains\..+\.(env|options\.(\w+_)?path)|tracking\.experiment|sandbox\.image\.(files|oci)"
+    r"model\.path|data\.(train|eval)|domains\..+\.(env|options\.(\w+_)?path|harness\.skills_path)|tracking\.experiment|sandbox\.image\.(files|oci)"
 )
 
 
@@ -46,6 +46,16 @@ def load_recipe(name: str, overrides: Sequence[str] = ()) -> Recipe:
         return Recipe.model_validate(tree)
     except ValidationError as error:
         raise InputError(f"{name}: " + "\n".join(_explain(problem, tree) for problem in error.errors())) from None
+
+
+def parse_options(pairs: Sequence[str]) -> dict[str, Any]:
+    """An environment's options from the command line, read as they would be in a recipe."""
+    tree: dict[str, Any] = {}
+    for pair in pairs:
+        if "=" not in pair:
+            raise InputError(f"--option {pair} must have the form key=value, such as difficulty=3.")
+        tree = _merge(tree, _anchor(_parse_override(f"domains.one.options.{pair}"), Path()))
+    return tree["domains"]["one"]["options"] if tree else {}
 
 
 def _find(name: str, folder: Path) -> Path:
@@ -103,6 +113,7 @@ def _anchor(tree: dict[str, Any], folder: Path) -> dict[str, Any]:
         path = folder / Path(value).expanduser()
         is_file = (
             key.startswith(("data.", "sandbox.image.files"))
+            or key.endswith("_path")
             or ".options." in key
             or (key.endswith(".env") and source_file(value))
         )

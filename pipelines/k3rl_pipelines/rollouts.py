@@ -4,7 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from k3rl.chat import load_chat
+from k3rl.chat import Message, load_chat
 from k3rl.errors import InputError, suggest
 from k3rl.process import available_cores, tune_process
 from k3rl.rollout import Episode, Scheduler
@@ -12,6 +12,7 @@ from k3rl.rollout.partial import saved_episodes
 from k3rl.rollout.saved import SANDBOX, SavedEpisode
 from k3rl.train import checkpoint
 from k3rl.train.trainer import load_weights
+from k3rl_envs.authoring.keyboard import plain, transcript
 from k3rl_pipelines.jobs import Worker
 from k3rl_pipelines.rundir import RunDirectory
 from k3rl_pipelines.stages import all_jobs
@@ -83,11 +84,6 @@ def resume_rollout(run: RunDirectory, name: str) -> dict[str, Any]:
     raise InputError(f"{name} has finished ({episode.ending}). `k3rl rollouts show` prints it.")
 
 
-def _plain(text: str) -> str:
-    """A model's or a command's text, with nothing in it that a terminal would act on."""
-    return "".join(c if c.isprintable() or c in "\n\t" else repr(c)[1:-1] for c in text)
-
-
 def format_rollouts(rows: list[dict[str, Any]]) -> str:
     if not rows:
         return "No episode is saved. A checkpoint holds some only while RL or distillation is unfinished."
@@ -101,16 +97,11 @@ def format_rollouts(rows: list[dict[str, Any]]) -> str:
 
 def format_rollout(row: dict[str, Any]) -> str:
     lines = ["{id}: {domain} at {effort} effort, {state}, {tokens} tokens".format(**row)]
-    for message in row["messages"]:
-        lines.append(f"\n[{message['role']}]")
-        if thought := message.get("reasoning_content"):
-            lines.append(f"(thinks) {thought}")
-        lines += filter(None, [message["content"]])
-        lines += ["(calls) {name} {arguments}".format(**call["function"]) for call in message.get("tool_calls", ())]
+    lines.append(transcript(map(Message.from_json, row["messages"])))
     if row["unanswered"]:
         lines += ["\n[assistant, unanswered]", row["unanswered"]]
     if row.get("sandbox"):
         lines.append(f"\nSandbox: {row['sandbox']}")
     if "score" in row:
         lines.append(f"\nScore: {row['score']:g}")
-    return _plain("\n".join(lines))
+    return plain("\n".join(lines))

@@ -1,0 +1,78 @@
+"""`k3rl env play` by keyboard, and conversations as a terminal shows them."""
+
+import json
+from collections.abc import Iterable
+
+from k3rl.chat import Conversation, Message, ToolCall
+from k3rl.env import Context, Environment
+from k3rl.rollout import Ending, Episode
+from k3rl_sandbox import Sandboxes
+
+_HELP = 'Type a reply, or call a tool with /NAME {"key": "value"}, or with /NAME TEXT if it has one argument.'
+
+
+def plain(text: str) -> str:
+    """A model's or a command's text, with nothing in it that a terminal would act on."""
+    return "".join(c if c.isprintable() or c in "\n\t" else repr(c)[1:-1] for c in text)
+
+
+def transcript(messages: Iterable[Message]) -> str:
+    lines = []
+    for message in messages:
+        lines += [f"\n[{message.role}]", message.reasoning and f"(thinks) {message.reasoning}", message.content]
+        lines += [
+            f"(calls) {call.name} {json.dumps(call.arguments, ensure_ascii=False)}" for call in message.tool_calls
+        ]
+    return plain("\n".join(filter(None, lines)))
+
+
+def whole_transcript(episode: Episode) -> str:
+    contexts = [transcript(conversation.messages) for conversation in (*episode.earlier, episode.conversation)]
+    return "\n\n--- the context is replaced ---\n".join(contexts)
+
+
+def _arguments(conversation: Conversation) -> dict[str, list[str]]:
+    functions = [schema["function"] for schema in conversation.tools]
+    return {f["name"]: list(f.get("parameters", {}).get("properties", {})) for f in functions}
+
+
+def parse_line(line: str, conversation: Conversation) -> Message | None:
+    """None if the line starts like a tool call but is not one."""
+    name, _, rest = line[1:].partition(" ")
+    if not line.startswith("/") or (keys := _arguments(conversation).get(name)) is None:
+        return Message("assistant", line)
+    try:
+        arguments = json.loads(rest or "{}")
+    except ValueError:
+        arguments = None
+    if not isinstance(arguments, dict):
+        arguments = {keys[0]: rest} if len(keys) == 1 else None
+    return None if arguments is None else Message("assistant", tool_calls=(ToolCall(name, arguments),))
+
+
+def _show(conversation: Conversation) -> None:
+    for name, keys in _arguments(conversation).items():
+        print(plain(f"/{name} {' '.join(keys)}"))
+    print(transcript(conversation.messages))
+
+
+async def play_by_keyboard(environment: Environment, episode: Episode, sandboxes: Sandboxes) -> None:
+    state = environment.new_state(episode.task, sandboxes, episode.group)
+    try:
+        await episode.begin(environment, state)
+        print(_HELP)
+        _show(episode.conversation)
+        while not episode.ending:
+            if (reply := parse_line(input("\n> "), episode.conversation)) is None:
+                print(_HELP)
+            elif isinstance(answer := await episode.take_turn(environment, state, reply), Context):
+                print("\n--- the context is replaced ---")
+                _show(episode.conversation)
+            else:
+                print(transcript(answer))
+        if episode.ending is Ending.ANSWERED:
+            await episode.verify(environment, state)
+    except EOFError:
+        episode.ending = Ending.TRUNCATED
+    finally:
+        await state.close()

@@ -1,0 +1,1 @@
+"""What `k3rl env new` copies."""

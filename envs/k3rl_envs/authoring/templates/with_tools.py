@@ -1,0 +1,33 @@
+import random
+
+from k3rl import Environment, Message, State, Task, ToolCall, tool
+
+
+class Example(Environment):
+    agentic = needs_sandbox = True
+
+    def generate(self, rng: random.Random) -> Task:
+        numbers = [rng.randrange(100) for _ in range(6)]
+        return Task("Sort the file numbers into the file sorted.", {"numbers": numbers})
+
+    async def reset(self, state: State) -> list[Message]:
+        box = await state.sandbox()
+        await box.write("numbers", "".join(f"{number}\n" for number in state.task.data["numbers"]).encode())
+        return [Message("user", state.task.prompt)]
+
+    @tool
+    async def shell(self, state: State, command: str) -> str:
+        """Run a shell command."""
+        result = await (await state.sandbox()).run(command, timeout=10)
+        return (result.stdout + result.stderr)[:2000] + ("timed out" if result.timed_out else "")
+
+    def demonstrate(self, task: Task, effort: str, rng: random.Random) -> list[Message]:
+        sort = ToolCall("shell", {"command": "sort -n numbers > sorted"})
+        return [Message("assistant", tool_calls=[sort]), Message("assistant", "Done.")]
+
+    async def score(self, state: State, reply: Message) -> float:
+        try:  # here the sandbox is a fork of the policy's
+            written = await (await state.sandbox()).read("sorted")
+        except OSError:
+            return 0.0
+        return float(written.split() == [b"%d" % number for number in sorted(state.task.data["numbers"])])

@@ -1,0 +1,178 @@
+"""The harness's loop. A stack of frames in `state.data` holds the main agent's context and a subagent's."""
+
+import random
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import takewhile
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import Field
+
+from k3rl.chat import Effort, Message, ToolCall
+from k3rl.env import Attempt, Context, Environment, Split, State, Task
+from k3rl.errors import InputError
+from k3rl.settings import Settings
+from k3rl_envs.harness.modules import KEY, Memory, Module, Skills, Subagents, Summary, ToolNames, ToolStyle
+
+Frame = dict[str, Any]  # JSON: opening and history messages, calls still to run, and what the context is waiting for
+_PROMPTS = ("", "You are a careful assistant. Use the tools you need, then answer.", "Work alone, and be brief.")
+_COPIED = ("agentic", "needs_sandbox", "needs_processes", "needs_network", "passing", "noisy")
+
+
+class HarnessConfig(Settings):
+    """Each group gets one entry of every list, and each other module with the given probability."""
+
+    system_prompts: tuple[str, ...] = Field(default=_PROMPTS, min_length=1)
+    tool_styles: tuple[ToolStyle, ...] = Field(default=("plain", "prefixed", "dispatched"), min_length=1)
+    context: tuple[Literal["keep", "truncate", "summarize"], ...] = Field(
+        default=("truncate", "summarize"), min_length=1
+    )
+    context_chars: int = Field(default=12_000, ge=1)  # of the turns since the opening, before they are cut
+    memory: float = Field(default=0.5, ge=0, le=1)
+    subagents: float = Field(default=0.5, ge=0, le=1)
+    subagent_turns: int = Field(default=8, ge=1)
+    skills: float = Field(default=0.5, ge=0, le=1)
+    skills_path: Path | None = None
+
+
+@dataclass(frozen=True)
+class _Variant:
+    prompt: str
+    names: ToolNames
+    context: str
+    modules: list[Module]
+
+
+def _size(rows: list[dict[str, Any]]) -> int:
+    return sum(
+        len(row["content"]) + len(row.get("reasoning_content", "")) + len(str(row.get("tool_calls", "")))
+        for row in rows
+    )
+
+
+def _frame(opening: list[Message]) -> Frame:
+    return {"opening": [message.to_json() for message in opening], "history": [], "calls": [], "turns": 0}
+
+
+class Harness(Environment):
+    def __init__(self, inner: Environment, config: HarnessConfig) -> None:
+        self.inner, self.config = inner, config
+        vars(self).update({name: getattr(inner, name) for name in _COPIED}, max_turns=2 * inner.max_turns + 4)
+        self._summary = Summary()
+        self._optional: list[tuple[Module, float]] = [(Memory(), config.memory), (Subagents(), config.subagents)]
+        if config.skills_path:
+            self._optional.append((Skills(config.skills_path), config.skills))
+        for module in self._summary, *(module for module, _ in self._optional):
+            if clash := module.tools.keys() & inner.tools.keys():
+                raise InputError(f"The harness has its own tool '{min(clash)}'. Rename {type(inner).__name__}'s.")
+
+    def tasks(self, split: Split, seed: int) -> Iterator[Task]:
+        return self.inner.tasks(split, seed)
+
+    def image(self, task: Task) -> str | None:
+        return self.inner.image(task)
+
+    async def score(self, state: State, reply: Message) -> float:
+        return await self.inner.score(state, reply)
+
+    async def rank(self, task: Task, attempts: Sequence[Attempt], usual_tokens: float) -> Sequence[float | None]:
+        return await self.inner.rank(task, attempts, usual_tokens)
+
+    def demonstrate(self, task: Task, effort: Effort, rng: random.Random) -> Sequence[Message] | None:
+        """`rng` is seeded with the episode's group, so it draws the variant that the turns will meet."""
+        names, turns = self._draw(rng).names, self.inner.demonstrate(task, effort, rng)
+        return turns and [replace(turn, tool_calls=tuple(map(names.spoken, turn.tool_calls))) for turn in turns]
+
+    async def reset(self, state: State) -> Context:
+        opening = self._plain(await self.inner.reset(state))
+        state.data[KEY] = {"frames": [_frame(opening)], "notes": []}
+        return self._context(state, self._draw(random.Random(state.group)))
+
+    async def step(self, state: State, reply: Message) -> list[Message] | Context:
+        variant, frames = self._draw(random.Random(state.group)), state.data[KEY]["frames"]
+        speaker = frames[-1]
+        speaker["history"].append(reply.to_json())
+        speaker["calls"], speaker["turns"] = [vars(call) for call in reply.tool_calls], speaker["turns"] + 1
+        heard = len(speaker["history"])
+        if len(frames) > 1 and (not reply.tool_calls or speaker["turns"] >= self.config.subagent_turns):
+            frames.pop()
+            report = "error: the subagent ran out of turns" if reply.tool_calls else reply.content
+            frames[-1]["history"].append(Message("tool", report, tool="delegate").to_json())
+        elif not reply.tool_calls and not await self._ask_inner(state, reply, []):
+            return []
+        if not await self._run_calls(state, variant, reply):
+            return []
+        if self._manage_context(frames[-1], variant) or frames[-1] is not speaker:
+            return self._context(state, variant)
+        return [Message.from_json(row) for row in speaker["history"][heard:]]
+
+    def _draw(self, rng: random.Random) -> _Variant:
+        prompt, style = rng.choice(self.config.system_prompts), rng.choice(self.config.tool_styles)
+        context = rng.choice(self.config.context)
+        modules = [module for module, chance in self._optional if rng.random() < chance]
+        return _Variant(prompt, ToolNames(style), context, modules + [self._summary] * (context == "summarize"))
+
+    def _modules(self, state: State, variant: _Variant) -> list[Module]:
+        """A subagent has no subagents."""
+        nested = len(state.data[KEY]["frames"]) > 1
+        return [module for module in variant.modules if not (nested and isinstance(module, Subagents))]
+
+    def _context(self, state: State, variant: _Variant) -> Context:
+        frame, modules = state.data[KEY]["frames"][-1], self._modules(state, variant)
+        system = "\n\n".join(filter(None, [variant.prompt, *(module.system(state) for module in modules)]))
+        tools = variant.names.offered([tool.schema for tool in self.inner.tools.values()])
+        tools += [tool.schema for module in modules for tool in module.tools.values()]
+        messages = [Message.from_json(row) for row in frame["opening"] + frame["history"]]
+        return Context([Message("system", system)] * bool(system) + messages, tools)
+
+    def _plain(self, answer: list[Message] | Context) -> list[Message]:
+        if isinstance(answer, Context):
+            raise InputError(f"{type(self.inner).__name__} manages its own context. Remove its harness.")
+        return answer
+
+    async def _ask_inner(self, state: State, reply: Message, spoken: list[ToolCall]) -> bool:
+        """Returns whether the episode goes on. Results carry the names that the policy used."""
+        answer, names = self._plain(await self.inner.step(state, reply)), (call.name for call in spoken)
+        for message in answer:
+            renamed = replace(message, tool=next(names, message.tool)) if message.role == "tool" else message
+            state.data[KEY]["frames"][-1]["history"].append(renamed.to_json())
+        return bool(answer)
+
+    async def _run_calls(self, state: State, variant: _Variant, reply: Message) -> bool:
+        """Run the top frame's calls in order, until one starts a subagent. Returns whether the episode goes on."""
+        frames = state.data[KEY]["frames"]
+        frame, owners = frames[-1], {name: m for m in self._modules(state, variant) for name in m.tools}
+        while calls := [ToolCall(**call) for call in frame["calls"]]:
+            inner = list(takewhile(lambda call: call.name not in owners, calls))
+            del frame["calls"][: len(inner) or 1]
+            if inner:
+                meant = replace(reply, tool_calls=tuple(map(variant.names.meant, inner)))
+                if not await self._ask_inner(state, meant, inner):
+                    return False
+                continue
+            module = owners[name := calls[0].name]
+            result = await module.tools[name].call(module, state, calls[0].arguments)
+            if (task := state.data[KEY].pop("delegated", None)) is not None:
+                frames.append(_frame([Message("system", Subagents.SYSTEM), Message("user", task)]))
+                break
+            frame["history"].append(Message("tool", result, tool=name).to_json())
+        return True
+
+    def _manage_context(self, frame: Frame, variant: _Variant) -> bool:
+        """Returns whether the history was rewritten. A policy that ignores the request to summarise is truncated."""
+        history, limit, asked = frame["history"], self.config.context_chars, frame.pop("asked", False)
+        if (summary := frame.pop("summary", None)) is not None:
+            frame["history"] = [Message("user", f"Your summary of the work so far:\n{summary}").to_json()]
+            return True
+        if variant.context == "keep" or _size(history) <= limit:
+            return False
+        if variant.context == "summarize" and not asked:
+            frame["asked"] = True
+            history.append(Message("user", Summary.REQUEST).to_json())
+            return False
+        # Whole turns go, down to half the limit so that rewrites are rare. The last turn always stays.
+        starts = [n for n, row in enumerate(history) if row["role"] == "assistant"]
+        first = next((n for n in starts if _size(history[n:]) <= limit // 2), starts[-1])
+        frame["history"] = history[first:]
+        return first > 0
