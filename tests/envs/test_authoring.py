@@ -101,7 +101,7 @@ def test_a_wrong_option_is_explained(options, message):
 def test_a_mixture_draws_by_weight_even_from_a_small_part(tmp_path):
     file = new(tmp_path)
     file.write_text(file.read_text().replace("range(6)", "range(2)"))  # 100 tasks
-    recipe = "extends: tiny\ndomains:\n  d:\n    mix:\n      few: {env: mine.py, weight: 3}\n      chain: {env: tiny/general}"
+    recipe = "extends: tiny\ndomains: {d: {mix: {few: {env: mine.py, weight: 3}, chain: {env: tiny/general}}}}"
     (tmp_path / "mix.yaml").write_text(recipe)
     mixture = load_domain(load_recipe(str(tmp_path / "mix.yaml")).domains["d"], DataConfig())
     tasks = mixture.training_tasks(400, 0)

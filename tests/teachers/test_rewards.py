@@ -6,6 +6,7 @@ import torch
 import k3rl
 from k3rl import Environment, Message, Task
 from k3rl.engine import BuiltinEngine, EngineConfig
+from k3rl.errors import Outage, RunError
 from k3rl.model import lora
 from k3rl.optim.optimizer import OptimizerConfig
 from k3rl.rollout import RolloutConfig, Runner
@@ -154,3 +155,21 @@ def test_the_student_follows_the_teacher_of_each_domain_and_effort():
     list(train_student(model, real_runner(model, {"a": Fixed("1"), "b": Fixed("2")}), Teachers(), config, 0))
     prompts = torch.tensor([[task, effort] for task in (1, 2) for effort in (13, 14, 15)])
     assert model(prompts).logits[:, -1].argmax(-1).tolist() == list(favourites.values())
+
+
+def test_an_environment_can_rank_a_group_and_what_it_cannot_rank_is_never_a_reward(caplog):
+    class Ranked(SayYes):
+        async def rank(self, task, attempts, usual_tokens):
+            if task.prompt == "down":
+                raise Outage("the judge is down")
+            return [None if a.reply.content == "garbled" else a.tokens / usual_tokens for a in attempts]
+
+    replies, pool = [say("a", 0), say("garbled", 0), say("b", 10)], [Budgeted(Task(p), 99, 20) for p in ("up", "down")]
+    expert = Expert("d", "max", Ranked(), pool, RlConfig(steps=1, problems=2, samples=3), 0)
+    runner = scripted_runner(lambda request: replies[request.key % 3], {"d": Ranked()})
+    (step,) = expert.train(small_model(vocab_size=260), runner)
+    assert (step["episodes"], step["lost"]) == (2, 4) and "the judge is down" in caplog.text
+    assert step["reward"] == pytest.approx((len(replies[0]) + len(replies[2])) / 2 / 20)
+    expert = Expert("d", "max", Ranked(), pool[1:], RlConfig(steps=9, problems=1, samples=2), 0)
+    with pytest.raises(RunError, match="3 steps in a row"):
+        list(expert.train(small_model(vocab_size=260), runner))
