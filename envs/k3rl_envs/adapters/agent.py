@@ -1,0 +1,106 @@
+"""An agent with a loop of its own, as an environment."""
+
+import asyncio
+import concurrent.futures
+import contextlib
+import inspect
+import threading
+import traceback
+from abc import abstractmethod
+from collections.abc import Awaitable, Callable
+from typing import Any, SupportsFloat
+
+from k3rl.chat import Message
+from k3rl.env import Context, Environment, State, Task
+from k3rl.errors import InputError, Outage, RunError
+from k3rl_envs.adapters import require
+from k3rl_sandbox import SandboxDied, SandboxError
+
+
+def _in_thread(function: Callable[..., Any], *arguments: Any) -> Awaitable[Any]:
+    """Not in the loop's own pool, whose few threads would limit the episodes in flight and delay an exit."""
+    future: concurrent.futures.Future[Any] = concurrent.futures.Future()
+
+    def work() -> None:
+        try:
+            future.set_result(function(*arguments))
+        except BaseException as error:
+            future.set_exception(error)
+
+    future.set_running_or_notify_cancel()
+    threading.Thread(target=work, daemon=True).start()
+    return asyncio.wrap_future(future)
+
+
+async def _stop(agent: asyncio.Task[float]) -> None:
+    agent.cancel()
+    await asyncio.wait([agent], timeout=10)
+    if agent.done() and not agent.cancelled():
+        agent.exception()  # or asyncio would log it
+
+
+class Agent(Environment):
+    """Define `generate` (or `tasks`) and `run`."""
+
+    agentic = True
+    max_turns = 64  # requests
+    #: Whether the agent gets the thinking as `<think>` tags in the content, rather than as `reasoning_content`.
+    think_tags = False
+    #: Seconds that the agent may work between requests. Time in which the event loop stands still does not count.
+    patience = 600
+
+    @abstractmethod
+    def run(self, task: Task, base_url: str) -> float | Awaitable[float]:
+        """Solve `task` with the model at `base_url`, and return the reward. Unless async, it runs in a thread."""
+
+    async def reset(self, state: State) -> list[Message] | Context:
+        require("aiohttp")
+        from k3rl_envs.adapters.endpoint import Endpoint
+
+        endpoint = state.live["endpoint"] = Endpoint(self.think_tags)
+        state.cleanup.push_async_callback(endpoint.close)
+        agent = state.live["agent"] = asyncio.create_task(self._run(state.task, await endpoint.open()))
+        agent.add_done_callback(lambda _: endpoint.news.set())
+        state.cleanup.push_async_callback(_stop, agent)
+        return await self._next_request(state)
+
+    async def step(self, state: State, reply: Message) -> list[Message] | Context:
+        state.live["endpoint"].answer(reply)
+        return await self._next_request(state)
+
+    async def score(self, state: State, reply: Message) -> float:
+        return state.live["agent"].result()
+
+    async def _run(self, task: Task, base_url: str) -> float:
+        name, is_async = type(self).__name__, inspect.iscoroutinefunction(self.run)
+        try:
+            reward = self.run(task, base_url) if is_async else await _in_thread(self.run, task, base_url)
+            reward = await reward if inspect.isawaitable(reward) else reward
+        except (InputError, RunError, SandboxError, SandboxDied):
+            raise
+        except (Exception, SystemExit) as error:
+            frame = traceback.extract_tb(error.__traceback__)[-1]
+            raise Outage(f"{name} raised {error!r} in {frame.filename}, line {frame.lineno}.") from error
+        if not isinstance(reward, SupportsFloat):
+            raise InputError(f"{name}.run must return the reward as a number, not {reward!r}.")
+        return float(reward)
+
+    async def _next_request(self, state: State) -> list[Message] | Context:
+        """No messages once the agent has ended with a reward."""
+        endpoint, agent, name = state.live["endpoint"], state.live["agent"], type(self).__name__
+        waited = 0
+        while not agent.done():
+            if request := endpoint.take():
+                return request
+            if waited >= self.patience:
+                raise Outage(f"{name} neither made a request nor ended in {self.patience} seconds.")
+            endpoint.news.clear()
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(endpoint.news.wait(), 1)
+            waited += not endpoint.news.is_set()
+        if agent.cancelled():
+            raise Outage(f"{name} was cancelled.")
+        agent.result()
+        if endpoint.failure:
+            raise Outage(f"{name} {endpoint.failure}.")
+        return []
