@@ -27,7 +27,7 @@ _FLAGS = (
     "--disable-smooth-scrolling --window-size=1024,768"
 )
 _FONTS = "<fontconfig><dir>/usr/share/fonts</dir><cachedir>/tmp/fonts</cachedir></fontconfig>"
-_MEMORY = 2**31  # bytes
+_MEMORY = 2**30  # bytes, of all processes
 _START = 60  # seconds
 _VISIBLE = """[...document.querySelectorAll(%s)].filter(e => {
     const box = e.getBoundingClientRect();
@@ -115,8 +115,9 @@ class Browser:
     def _handle(self, event: str, about: dict[str, Any]) -> None:
         if event == "Fetch.requestPaused":
             url = urlsplit(about["request"]["url"])
-            name = (unquote(url.path)[1:] or "index.html") if url.hostname == "localhost" else url.geturl()
-            if name not in self.files and name != "favicon.ico":
+            own = url.netloc == f"localhost:{self._port}"
+            name = (unquote(url.path)[1:] or "index.html") if own else url.geturl()
+            if name not in self.files and url.path != "/favicon.ico":
                 self.faults.append(f"{name[:200]} is not a file of the site")
             kind = f"{mimetypes.guess_type(name)[0] or 'text/plain'}; charset=utf-8"
             self._send(
@@ -136,7 +137,7 @@ class Browser:
             self._send("Page.handleJavaScriptDialog", accept=True)
         elif event == "Page.loadEventFired":
             self._loaded = True
-        elif event == "Inspector.targetCrashed":
+        elif event in ("Inspector.targetCrashed", "Debugger.paused"):  # V8 pauses only when its heap is full
             raise Stuck("the browser crashed")
 
     def call(self, method: str, **params: Any) -> dict[str, Any]:
@@ -194,7 +195,7 @@ def _start(programs: list[str]) -> Browser:
     Path("/tmp/fonts.conf").write_text(_FONTS)
     Path("/tmp/log").touch()
     os.environ["FONTCONFIG_FILE"] = "/tmp/fonts.conf"
-    resource.setrlimit(resource.RLIMIT_DATA, (_MEMORY, _MEMORY))  # unlike address space, this is memory in use
+    resource.setrlimit(resource.RLIMIT_DATA, (3 * _MEMORY, 3 * _MEMORY))  # bounds a burst between two looks
     for n, flags in enumerate([[], ["--no-sandbox"]]):
         try:
             return Browser([program, *_FLAGS.split(), f"--user-data-dir=/tmp/profile{n}", *flags])

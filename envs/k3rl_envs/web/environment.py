@@ -8,7 +8,7 @@ from typing import Annotated
 from pydantic import Field
 
 from k3rl.chat import Effort, Message, ToolCall
-from k3rl.env import Attempt, Environment, State, Task, tool
+from k3rl.env import Attempt, Context, Environment, State, Task, tool
 from k3rl_envs.judge import Judge, JudgeConfig
 from k3rl_envs.web.browser import Chromium
 from k3rl_envs.web.driver import BROWSERS
@@ -46,7 +46,7 @@ class Web(Environment):
         prompt = "Write a site, index.html, that needs no network." + "".join(f"\n- {w.brief}" for w in widgets)
         return Task(prompt, {"checks": [check for widget in widgets for check in widget.checks], "solution": files})
 
-    async def reset(self, state: State) -> list[Message]:
+    async def reset(self, state: State) -> list[Message] | Context:
         self._chromium.require(state.sandboxes)
         state.data["files"] = {}
         return await super().reset(state)
