@@ -58,10 +58,11 @@ def evaluate(
 
 def verify(kind: str, file: Path, backend: Backend) -> Iterator[float]:
     """Each row's reward. The whole file is checked first, so bad input gives no partial output."""
-    against = "answer" if kind == "math" else "tests"
-    rows = [(row.fields["response"], row.fields[against]) for row in read_rows(file, ("response", against))]
+    from k3rl_envs.verifiers.code import read_code_rows
+
     if kind == "math":
-        return (verify_math(response, answer) for response, answer in rows)
-    sandboxes = Sandboxes(SandboxConfig(backend=backend))
+        answers = [(row.fields["response"], row.fields["answer"]) for row in read_rows(file, ("response", "answer"))]
+        return (verify_math(response, answer) for response, answer in answers)
+    rows, sandboxes = read_code_rows(file), Sandboxes(SandboxConfig(backend=backend))
     check_sandbox(sandboxes.config)
     return (asyncio.run(verify_code(response, tests, sandboxes)) for response, tests in rows)

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from typing import Any, BinaryIO
 
 _CONTAINERS: "dict[str, Any]" = {kind.__name__: kind for kind in (list, tuple, set, frozenset)}
-_PR_SET_DUMPABLE = 4
+_PR_SET_DUMPABLE, _NOBODY = 4, 65534
 
 
 def encode(value: object) -> "Iterator[str]":
@@ -86,6 +86,15 @@ class Link:
             os._exit(1)
 
 
+def redirect(stream: int, content: bytes) -> None:
+    if stream:
+        sys.stdout.flush()
+    os.pwrite(file := os.memfd_create("stream"), content, 0)
+    if file != stream:
+        os.dup2(file, stream)
+        os.close(file)
+
+
 def serve_solution(link: Link) -> None:
     module = sys.modules["solution"] = type(sys)("solution")
     exec(link.receive(), vars(module))
@@ -97,17 +106,32 @@ def serve_solution(link: Link) -> None:
             constants[name] = value
     link.send((functions, constants))
     while True:
-        name, args, kwargs = link.receive()
+        name, args, kwargs, typed, captured = link.receive()
+        if typed:
+            redirect(0, b"")
+            sys.stdin.read()  # what an earlier call left in its buffer
+            redirect(0, typed.encode())
+        if captured:
+            redirect(1, b"")
         try:
-            link.send((None, getattr(module, name)(*args, **kwargs)))
+            raised, value = None, getattr(module, name)(*args, **kwargs)
         except Exception as error:
-            link.send(([kind.__name__ for kind in type(error).__mro__], str(error)))
+            raised, value = [kind.__name__ for kind in type(error).__mro__], str(error)
+        printed = b""
+        if captured:
+            sys.stdout.flush()
+            printed = os.pread(1, os.fstat(1).st_size, 0)
+        link.send((raised, value, printed.decode(errors="replace")))
 
 
 def remote_function(link: Link, name: str) -> "Callable[..., object]":
     def call(*args: object, **kwargs: object) -> object:
-        link.send((name, args, kwargs))
-        raised, value = link.receive()
+        # Tests that replace sys.stdin or sys.stdout replace the solution's too.
+        typed, captured = sys.stdin is not sys.__stdin__ and sys.stdin.read(), sys.stdout is not sys.__stdout__
+        link.send((name, args, kwargs, typed, captured))
+        raised, value, printed = link.receive()
+        if captured:
+            sys.stdout.write(printed)
         if raised is None:
             return value
         for kind in (getattr(builtins, kind_name, None) for kind_name in raised):
@@ -129,8 +153,14 @@ def run_tests(link: Link) -> None:
     names = {**constants, **{name: remote_function(link, name) for name in functions}}
     # The solution may not replace a built-in that the tests rely on, such as abs or len.
     usable = {name: value for name, value in names.items() if not hasattr(builtins, name) and name[:2] != "__"}
-    exec(tests, usable | {"__name__": "__main__"})
-    print(secret, end="", flush=True)
+    module = sys.modules["__main__"] = type(sys)("__main__")  # where unittest.main() looks for tests
+    vars(module).update(usable)
+    try:
+        exec(tests, vars(module))
+    except SystemExit as ending:  # the tests' own, since only an Exception crosses the link
+        if ending.code:
+            raise
+    os.write(1, secret.encode())
     os._exit(0)
 
 
@@ -144,6 +174,10 @@ def main() -> None:
     os.close(to_solution)
     for stream in range(3):
         os.dup2(os.open(os.devnull, os.O_RDWR), stream)
+    try:  # noqa: SIM105
+        os.setuid(_NOBODY)  # as a microVM's root, the solution could rewrite a module that the tests import
+    except OSError:
+        pass  # not root, or bubblewrap, whose /usr is read-only
     serve_solution(Link(os.fdopen(from_tests, "rb"), os.fdopen(to_tests, "wb")))
 
 

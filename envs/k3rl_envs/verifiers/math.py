@@ -10,6 +10,16 @@ _IN_PROSE = re.compile(rf"(?:(?<![\w)])-)?\$?(?:{_NUMBER})(?:/\d+)?")
 _PLAIN = re.compile(rf"(-?)\\?\$?({_NUMBER})(?:/(\d*[1-9]\d*))?")
 _DECLARED = re.compile(r"(?:^####|^A:|\banswer(?: is:?|\**:))", re.IGNORECASE | re.MULTILINE)
 _ALTERNATIVE = re.compile(r"[\s$,/]*(?:\(?\s*(?:or|and)\b(?: (?:maybe|perhaps|possibly))?)?[\s$]*", re.IGNORECASE)
+_OR = r"\b(?:or|alternatively)\b(?! rather)"
+# What parts two hedged numbers, two hedged boxes, and an answer from a hedge that follows it.
+_BETWEEN_NUMBERS = re.compile(rf"{_ALTERNATIVE.pattern}|[^.=\n]{{0,20}}{_OR}[^.\n]{{0,25}}", re.IGNORECASE)
+_BETWEEN_BOXES = re.compile(
+    rf"(?:[^\w=]|\\q?quad|\\text|\band\b|\b[a-z] ?=)*|.{{0,40}}(?:{_OR}|\b(?:maybe|perhaps|possibly)\b).{{0,40}}",
+    re.IGNORECASE | re.DOTALL,
+)
+_AFTERTHOUGHT = re.compile(
+    rf"\W{{0,8}}(?:text\W+)?{_OR}\W*?(?:(?:maybe|perhaps|possibly) )?({_IN_PROSE.pattern})", re.IGNORECASE
+)
 _LONGEST = 1000  # characters of an answer
 
 
@@ -26,12 +36,23 @@ def _boxes(text: str) -> list[tuple[int, int, str]]:
     return boxes
 
 
-def _last_unless_hedged(text: str, candidates: list[tuple[int, int, str]]) -> str | None:
-    """The last candidate, unless only "or" or a comma parts it from a different one."""
+def _differ(one: str, other: str) -> bool:
+    one, other = one.strip(), other.strip()
+    return one != other and (_plain_value(one) is None or _plain_value(one) != _plain_value(other))
+
+
+def _unless_hedged_by(rest: str, answer: str | None) -> str | None:
+    """`answer`, unless `rest` goes on with "or" and another number. "\\frac12, or 0.5" is not a hedge."""
+    other = _AFTERTHOUGHT.match(rest[:100])
+    return None if answer and other and _plain_value(answer) is not None and _differ(answer, other[1]) else answer
+
+
+def _last_unless_hedged(text: str, candidates: list[tuple[int, int, str]], between: re.Pattern[str]) -> str | None:
+    """The last candidate, unless only `between` parts it from a different one."""
     for (_, end, earlier), (start, _, later) in zip(candidates[-2::-1], candidates[::-1]):
-        if not _ALTERNATIVE.fullmatch(text[end:start][:100]):
+        if not between.fullmatch(text[end:start][:100]):
             break
-        if earlier.strip() != later.strip():
+        if _differ(earlier, later):
             return None
     return candidates[-1][2].strip() if candidates else None
 
@@ -45,17 +66,21 @@ def final_answer(response: str) -> str | None:
     text = response.rpartition("</think>")[2].partition("<think>")[0].replace("\u2212", "-")
     boxes, declared = _boxes(text), list(_DECLARED.finditer(text))
     if boxes and not (declared and declared[-1].start() > boxes[-1][1] and _numbers(text[declared[-1].end() :])):
-        return _last_unless_hedged(text, boxes)
+        return _unless_hedged_by(text[boxes[-1][1] :], _last_unless_hedged(text, boxes, _BETWEEN_BOXES))
     if declared:
-        sentence = re.split(r"\.\s|\n", text[declared[-1].end() :].strip())[0].strip(" .*")
+        if (boxes or declared[1:]) and re.search(rf"{_OR}[\w ,]{{0,20}}$", text[: declared[-1].start()][-40:], re.I):
+            return None
+        sentence, *rest = re.split(r"\.\s|\n", text[declared[-1].end() :].strip(), maxsplit=1)
+        sentence = sentence.strip(" .*")
         if "\\" in sentence.replace("\\$", "") or "^" in sentence or not _numbers(sentence):
             return sentence.strip("$") or None
-        sentence = sentence.rpartition("=")[2]
+        sentence = " or ".join(part.rpartition("=")[2] for part in re.split(r"\bor\b", sentence))
         numbers = _numbers(sentence)
         if not numbers or (re.search(r"\bor\b", sentence) and len({number for *_, number in numbers}) > 1):
             return None
-        return numbers[0][2] if _last_unless_hedged(sentence, numbers[:2]) else None
-    return _last_unless_hedged(text, _numbers(text))
+        first = numbers[0][2] if _last_unless_hedged(sentence, numbers[:2], _BETWEEN_NUMBERS) else None
+        return _unless_hedged_by("".join(rest), first)
+    return _last_unless_hedged(text, _numbers(text), _BETWEEN_NUMBERS)
 
 
 def gold_answer(answer: str) -> str:
@@ -67,7 +92,7 @@ def gold_answer(answer: str) -> str:
 
 
 def _plain_value(text: str) -> Fraction | None:
-    if not (match := _PLAIN.fullmatch(text)):
+    if len(text) > _LONGEST or not (match := _PLAIN.fullmatch(text)):
         return None
     return Fraction(match[1] + match[2].replace(",", "")) / int(match[3] or 1)
 

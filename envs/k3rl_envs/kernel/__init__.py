@@ -1,0 +1,80 @@
+"""Kernel optimisation: make a C function faster without changing what it computes."""
+
+import random
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from k3rl.chat import Effort, Message, ToolCall
+from k3rl.env import Environment, State, Task, tool
+from k3rl.errors import InputError
+from k3rl_envs.kernel.measure import FLAGS, Rejected, Times, measure, require_compiler
+from k3rl_envs.kernel.problems import Problem, draw_problem
+
+
+def reward(times: Times | None) -> float:
+    """0 for a wrong kernel, 0.5 at the expert's time, and 1 at the roofline."""
+    if times is None:
+        return 0.0
+    candidate, expert, roofline = times
+    if candidate >= expert:
+        return 0.5 * expert / candidate
+    gap = max(expert - roofline, expert / 2)  # or noise would earn 1 where the expert is near the roofline
+    return min(1.0, 0.5 + 0.5 * (expert - candidate) / gap)
+
+
+class Kernel(Environment):
+    """The last kernel submitted is measured again for the reward."""
+
+    agentic = needs_sandbox = noisy = True
+    passing = 0.3  # at most 5/3 of the expert's time
+    max_turns = 8
+
+    def __init__(
+        self,
+        difficulty: Annotated[int, Field(ge=1, le=5)] = 2,
+        target: Literal["c", "triton"] = "c",
+        timeout: Annotated[float, Field(gt=0)] = 60,
+    ) -> None:
+        if target == "triton":
+            raise InputError(
+                "kernel: target triton needs a GPU inside the sandbox, and no sandbox back end offers one. "
+                "k3rl never runs a model's code outside a sandbox. Use target: c."
+            )
+        self.difficulty, self.timeout = difficulty, timeout
+
+    def generate(self, rng: random.Random) -> Task:
+        problem = draw_problem(rng, self.difficulty)
+        ask = f"Submit a faster version, for one core and gcc {FLAGS}. Inputs are in [-1, 1]; float sums will do."
+        return Task(f"{ask}\n```c\n{problem.reference}```", problem._asdict())
+
+    async def reset(self, state: State) -> list[Message]:
+        box = await state.sandboxes.start()
+        try:
+            await require_compiler(box)
+        finally:
+            await box.close()
+        return [Message("user", state.task.prompt)]
+
+    async def _measure(self, state: State) -> Times:
+        return await measure(state.data["code"], Problem(**state.task.data), state.sandboxes, self.timeout)
+
+    @tool
+    async def submit(self, state: State, code: str) -> str:
+        """Check and time a whole C file. The last one counts."""
+        state.data["code"] = code
+        try:
+            times = await self._measure(state)
+        except Rejected as reason:
+            return f"error: {reason}"
+        return "correct: {:.0f} us; expert {:.0f}; roofline {:.0f}".format(*(1e6 * seconds for seconds in times))
+
+    def demonstrate(self, task: Task, effort: Effort, rng: random.Random) -> list[Message]:
+        call = ToolCall("submit", {"code": Problem(**task.data).expert})
+        return [Message("assistant", tool_calls=(call,)), Message("assistant", "Done.")]
+
+    async def score(self, state: State, reply: Message) -> float:
+        try:
+            return reward(await self._measure(state) if "code" in state.data else None)
+        except Rejected:
+            return reward(None)

@@ -1,0 +1,65 @@
+"""A task's repository in a sandbox's working directory, as one commit: no fix is in its history."""
+
+import asyncio
+import functools
+import io
+import subprocess
+import tarfile
+from pathlib import Path
+from typing import Any
+
+from k3rl.errors import InputError
+from k3rl_sandbox import Sandbox, SandboxError
+
+_INIT = "git init -q && git symbolic-ref HEAD refs/heads/main"
+_COMMIT = """mkdir -p .git/info && printf '__pycache__/\\n.pytest_cache/\\n' > .git/info/exclude
+git config user.name k3rl && git config user.email '' && git config gc.auto 0 && git add -A
+export GIT_AUTHOR_DATE=2020-01-01T00:00:00Z GIT_COMMITTER_DATE=2020-01-01T00:00:00Z
+git commit -q --allow-empty -m 'Import the project' && git rev-parse HEAD"""
+
+
+def _archive(files: dict[str, str]) -> bytes:
+    with tarfile.open(fileobj=(buffer := io.BytesIO()), mode="w") as archive:
+        for path, text in files.items():
+            (entry := tarfile.TarInfo(path)).size = len(data := text.encode())
+            archive.addfile(entry, io.BytesIO(data))
+    return buffer.getvalue()
+
+
+@functools.lru_cache(maxsize=8)
+def _pack(clone: Path, commit: str) -> tuple[str, bytes]:
+    """A commit's tree and its objects. `git archive` would leave out or rewrite what .gitattributes names."""
+    git = functools.partial(subprocess.check_output, cwd=clone, stderr=subprocess.PIPE)
+    try:
+        tree = git(["git", "rev-parse", "--verify", f"{commit}^{{tree}}"])
+        return tree.decode().strip(), git(["git", "pack-objects", "-q", "--revs", "--stdout"], input=tree)
+    except FileNotFoundError:
+        raise InputError("Reading a clone needs git. Install it with `apt-get install git`.") from None
+    except subprocess.CalledProcessError as error:
+        reason = error.stderr.decode(errors="replace").strip()
+        raise InputError(f"{clone}: git cannot read commit {commit} ({reason}). Fetch it, or remove its row.") from None
+
+
+def find_clone(folder: Path, repo: str) -> Path:
+    names = dict.fromkeys((repo, repo.replace("/", "__"), repo.rpartition("/")[2]))
+    for name in names:
+        if (folder / name / ".git").exists() or (folder / name / "HEAD").is_file():
+            return folder / name
+    raise InputError(f"{folder} has no clone of {repo}. Clone it there as {' or '.join(names)}.")
+
+
+async def check_out(box: Sandbox, data: dict[str, Any], clones: Path | None) -> str:
+    """From the task's own files, its image or its clone. Returns the new commit."""
+    if "files" in data:
+        fill, stdin = f"tar -x -m --no-same-owner -f -\n{_INIT}", _archive(data["files"])
+    elif data["image"]:
+        fill, stdin = f"git reset -q --hard {data['base_commit']}\ngit ls-files -z > /tmp/tracked", b""
+        fill += f"\nrm -rf .git\n{_INIT}\ngit update-index --add --remove -z --stdin < /tmp/tracked\nrm /tmp/tracked"
+    else:
+        assert clones
+        tree, stdin = await asyncio.to_thread(_pack, find_clone(clones, data["repo"]), data["base_commit"])
+        fill = f"{_INIT}\ngit index-pack --stdin > /dev/null\ngit read-tree --reset -u {tree}"
+    result = await box.run(" && ".join(f"{fill}\n{_COMMIT}".splitlines()), 600, stdin)
+    if result.exit_code:
+        raise SandboxError(f"The repository could not be checked out: {result.stderr.strip()[-500:] or 'it timed out'}")
+    return result.stdout.split()[-1]
