@@ -29,10 +29,13 @@ def _archive(files: dict[str, str]) -> bytes:
 @functools.lru_cache(maxsize=8)
 def _pack(clone: Path, commit: str) -> tuple[str, bytes]:
     """A commit's tree and its objects. `git archive` would leave out or rewrite what .gitattributes names."""
-    git = functools.partial(subprocess.check_output, cwd=clone, stderr=subprocess.PIPE)
+
+    def git(*words: str, stdin: bytes = b"") -> bytes:
+        return subprocess.check_output(["git", *words], input=stdin, cwd=clone, stderr=subprocess.PIPE)
+
     try:
-        tree = git(["git", "rev-parse", "--verify", f"{commit}^{{tree}}"])
-        return tree.decode().strip(), git(["git", "pack-objects", "-q", "--revs", "--stdout"], input=tree)
+        tree = git("rev-parse", "--verify", f"{commit}^{{tree}}")
+        return tree.decode().strip(), git("pack-objects", "-q", "--revs", "--stdout", stdin=tree)
     except FileNotFoundError:
         raise InputError("Reading a clone needs git. Install it with `apt-get install git`.") from None
     except subprocess.CalledProcessError as error:
