@@ -142,7 +142,7 @@ def test_a_retry_that_the_client_announces_gets_the_same_reply():
 
 @pytest.mark.parametrize("retries", [True, False])
 def test_a_timeout_during_a_training_step_is_never_a_reward(retries):
-    limits = []
+    limits, noticed = [], asyncio.Event()
 
     async def body(client):
         try:
@@ -150,7 +150,7 @@ def test_a_timeout_during_a_training_step_is_never_a_reward(retries):
                 limits.append(limit)
                 await ask(client, user("q"))
         except TimeoutError:
-            await asyncio.sleep(0.05)
+            await noticed.wait()
             return (await ask(client, user("q"))).content == "a" if retries else 0
 
     async def play(environment):
@@ -158,7 +158,9 @@ def test_a_timeout_during_a_training_step_is_never_a_reward(retries):
         try:
             await episode.begin(environment, state)
             limits[0].reschedule(0)
-            await asyncio.sleep(0.3)
+            while state.live["endpoint"]._exchanges[0].listeners:
+                await asyncio.sleep(0.01)
+            noticed.set()
             await episode.take_turn(environment, state, say("a"))
             return episode.ending, await environment.score(state, say("a"))
         finally:

@@ -18,7 +18,7 @@ def score(environment, task, answer):
     return played(environment, task, [say(f"<answer>{answer}</answer>")]).score
 
 
-@pytest.mark.parametrize("dataset", ["chain_sum", "graph_color", "propositional_logic", "spell_backward"])
+@pytest.mark.parametrize("dataset", ["chain_sum", "graph_color", "propositional_logic", "rearc"])
 def test_the_gold_answer_scores_one_and_wrong_ones_do_not(dataset):
     (task,) = some_tasks(environment := gym(dataset, difficulty=1), 1)
     assert played(environment, task, reference(environment, task)).score == 1

@@ -53,6 +53,20 @@ def create(name: str, config: dict[str, Any], difficulty: int | None, seed: int,
         raise InputError(f"reasoning-gym: {name} does not take this config or difficulty: {error}") from None
 
 
+def to_json(value: Any) -> Any:
+    """An entry as JSON. Tuples are marked, because some scorers tell them from lists."""
+    if isinstance(value, dict):
+        return {str(key): to_json(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        items = list(map(to_json, value))
+        return {"tuple": items} if isinstance(value, tuple) else items
+    return json.loads(json.dumps(value, default=str))
+
+
+def _from_json(text: str) -> Any:
+    return json.loads(text, object_hook=lambda fields: tuple(fields["tuple"]) if set(fields) == {"tuple"} else fields)
+
+
 def gold_answer(entry: dict[str, Any]) -> str | None:
     """Where many answers are right, some data sets keep one in the metadata."""
     examples = map(entry["metadata"].get, ("example_answer", "example_correct_answer", "possible_answer"))
@@ -105,7 +119,7 @@ def _serve() -> None:
     rewards, sys.stdout = sys.stdout, sys.stderr  # some scorers print
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent's exit ends this process
     for line in sys.stdin:
-        choice, entry, answer, seconds = json.loads(line)
+        choice, entry, answer, seconds = _from_json(line)
         dataset = _dataset(choice)
         signal.setitimer(signal.ITIMER_PROF, seconds)  # in CPU time, so that a busy machine changes no reward
         try:

@@ -1,7 +1,6 @@
 """A data set of reasoning-gym, with its own generator and scorer."""
 
 import asyncio
-import json
 import random
 from collections.abc import Iterator
 from typing import Annotated, Any
@@ -12,7 +11,7 @@ from k3rl.chat import Effort, Message
 from k3rl.env import Environment, Split, State, Task
 from k3rl.errors import InputError
 from k3rl.seeds import derive
-from k3rl_envs.adapters.gym_scorer import create, gold_answer, score_answer
+from k3rl_envs.adapters.gym_scorer import create, gold_answer, score_answer, to_json
 
 _INSTRUCTION = "\n\nGive the final answer as <answer>...</answer>."
 _BATCH = 500  # entries of one seed. A batch with no new task means that the data set is exhausted.
@@ -48,7 +47,7 @@ class ReasoningGym(Environment):
                 if (derive(question) % 8 == 0) == (split == "eval") and question not in seen:
                     seen.add(question)
                     entry["metadata"].pop("source_index", None)
-                    yield Task(question.rstrip() + _INSTRUCTION, json.loads(json.dumps(entry, default=str)))
+                    yield Task(question.rstrip() + _INSTRUCTION, to_json(entry))
             if not seen and failure:
                 raise InputError(f"reasoning-gym: {self._choice['name']} makes no tasks: {failure!r}")
             if len(seen) == known:

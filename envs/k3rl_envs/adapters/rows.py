@@ -19,7 +19,7 @@ Row = dict[str, Any]
 def messages(value: Any, role: str) -> list[Message]:
     """A row's prompt or completion, which is text or a list of messages."""
     rows = [{"role": role, "content": value}] if isinstance(value, str) else value
-    return ChatRequest(messages=rows).context(think_tags=True).messages
+    return ChatRequest.model_validate({"messages": rows}).context(think_tags=True).messages
 
 
 def row_task(row: Row, where: str) -> Task:
