@@ -4,6 +4,7 @@ import asyncio
 import os
 import random
 from collections.abc import Callable, Sequence
+from pathlib import Path
 
 from pydantic import Field
 
@@ -18,6 +19,7 @@ from k3rl_sandbox import SandboxDied, SandboxError, Sandboxes, SandboxUnavailabl
 
 class SynthesisConfig(Settings):
     tasks: int = Field(default=1000, ge=1)  # of a domain, times its weight
+    extra_path: Path | None = None  # more conversations, such as those of `k3rl collect`
 
 
 def plan_episodes(environment: Environment, domain: str, count: int, seed: int) -> list[Episode]:

@@ -29,7 +29,7 @@ class Row(NamedTuple):
     fields: dict[str, Any]  # names are stripped and in lower case
 
 
-def _read_text(path: Path) -> str:
+def read_text(path: Path) -> str:
     try:
         raw = path.read_bytes()
     except OSError as error:
@@ -94,7 +94,7 @@ def _table_rows(path: Path, text: str, columns: Collection[str]) -> Iterator[Row
 
 def read_rows(path: Path, columns: Collection[str]) -> Iterator[Row]:
     """Each row, checked to hold text under all of `columns`."""
-    text = _read_text(path)
+    text = read_text(path)
     is_json = text.lstrip().startswith(("{", "[")) and path.suffix.lower() not in (".csv", ".tsv")
     for row in _json_rows(path, text) if is_json else _table_rows(path, text, columns):
         for column in columns:

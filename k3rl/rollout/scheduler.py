@@ -18,7 +18,7 @@ from k3rl.rollout.player import Player
 if TYPE_CHECKING:
     from k3rl.rollout.runner import Runner
 
-_MOST_LOST_IN_A_ROW = 8
+_MOST_LOST_IN_A_ROW = 8  # tasks, so that one bad task cannot stop a run
 _MOST_ROUNDS = 1000
 
 
@@ -51,7 +51,7 @@ class Scheduler:
         self._live: dict[int, Player] = {}
         self._turns: dict[asyncio.Task[Request | None], Player] = {}  # in the environments' hands, oldest first
         self._paused: list[Player] = []  # in nobody's hands
-        self._lost: list[Player] = []  # since an episode last had a score
+        self._lost: set[str] = set()  # tasks, since an episode last had a score
         self._scored = 0  # since an episode was last added
 
     def __enter__(self) -> Self:
@@ -132,7 +132,7 @@ class Scheduler:
 
     def _finish(self, player: Player) -> None:
         lost = player.episode.ending is Ending.LOST
-        self._lost, self._scored = [*self._lost, player] if lost else [], self._scored + (not lost)
+        self._lost, self._scored = self._lost | {player.episode.task.id} if lost else set(), self._scored + (not lost)
         if len(self._lost) >= _MOST_LOST_IN_A_ROW or not (len(self) or self._scored):
             episode = player.episode
             raise RunError(

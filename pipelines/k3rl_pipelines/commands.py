@@ -15,7 +15,7 @@ from k3rl.model.store import load_model
 from k3rl.process import available_cores, tune_process
 from k3rl.rollout import RolloutConfig, Runner
 from k3rl_envs.registry import DataConfig, load_environment
-from k3rl_envs.verifiers.code import verify_code
+from k3rl_envs.verifiers.code import read_code_rows, verify_code
 from k3rl_envs.verifiers.math import verify_math
 from k3rl_pipelines.preflight import check_sandbox
 from k3rl_pipelines.recipe_file import parse_options
@@ -58,8 +58,6 @@ def evaluate(
 
 def verify(kind: str, file: Path, backend: Backend) -> Iterator[float]:
     """Each row's reward. The whole file is checked first, so bad input gives no partial output."""
-    from k3rl_envs.verifiers.code import read_code_rows
-
     if kind == "math":
         answers = [(row.fields["response"], row.fields["answer"]) for row in read_rows(file, ("response", "answer"))]
         return (verify_math(response, answer) for response, answer in answers)

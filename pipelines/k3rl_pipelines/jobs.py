@@ -13,6 +13,7 @@ import torch
 
 from k3rl import evaluation, synthesis
 from k3rl.chat import EFFORTS, Conversation, Effort, load_chat, render
+from k3rl.data.conversations import read_conversations
 from k3rl.env import Task
 from k3rl.errors import RunError
 from k3rl.files import atomic
@@ -108,6 +109,7 @@ class Worker:
         if team.leads:
             self._check_yield(kept, planned)
             conversations = [conversation for *_, contexts in passed for conversation in contexts]
+            conversations += read_conversations(recipe.synth.extra_path) if recipe.synth.extra_path else []
             _write_lines(self.run.path / _CONVERSATIONS, map(Conversation.to_json, conversations))
             if recipe.model.path is None:
                 save_model(bench.new_model(conversations), self.run.model("synth"), training_state=True)
@@ -115,7 +117,7 @@ class Worker:
 
     def _check_yield(self, kept: Counter[str], planned: dict[str, list[Episode]]) -> None:
         for name, episodes in planned.items():
-            if not kept[name] and self.recipe.model.path is None:
+            if not (kept[name] or self.recipe.model.path or self.recipe.synth.extra_path):
                 raise RunError(
                     f"No demonstration of {name} passed its verifier, and a new model cannot learn without any. "
                     "Define or mend the environment's `demonstrate`, or start from a trained model with model.path."

@@ -4,11 +4,14 @@ import asyncio
 import hashlib
 import json
 import logging
+import re
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from k3rl.chat import load_chat
+from k3rl.data.conversations import read_conversations
 from k3rl.data.qa import read_problems
 from k3rl.env import Environment
 from k3rl.errors import InputError
@@ -21,16 +24,24 @@ from k3rl_pipelines.recipe import Recipe
 from k3rl_sandbox import SandboxConfig, Sandboxes, SandboxUnavailable
 
 _log = logging.getLogger(__name__)
+_OPTION_PATH = re.compile(r"domains\..+\.options\.(\w+_)?path")
 
 
 def identity(recipe: Recipe) -> dict[str, Any]:
     """The settings that a resumed run must share. A data file counts by its content, not its name."""
     settings = recipe.flat()
-    for name, path in recipe.data:
-        if path:
-            digest = hashlib.sha256(json.dumps(read_problems(path)).encode()).hexdigest()
-            settings[f"data.{name}"] = f"content {digest[:16]}"
-    return settings
+    contents: dict[str, object] = {f"data.{name}": read_problems(path) for name, path in recipe.data if path}
+    if path := recipe.synth.extra_path:
+        contents["synth.extra_path"] = [conversation.to_json() for conversation in read_conversations(path)]
+    files = {key: Path(value) for key, value in settings.items() if _OPTION_PATH.fullmatch(key) and value}
+    contents |= {key: _file_digest(path) for key, path in files.items() if path.is_file()}
+    digests = {key: hashlib.sha256(json.dumps(content).encode()).hexdigest() for key, content in contents.items()}
+    return settings | {key: f"content {digest[:16]}" for key, digest in digests.items()}
+
+
+def _file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def check_sandbox(config: SandboxConfig, environment: Environment | None = None) -> None:

@@ -16,8 +16,10 @@ from k3rl_envs.registry import source_file
 from k3rl_pipelines.recipe import Recipe, flatten
 
 BUILT_IN = {path.stem: path for path in sorted((Path(__file__).parent / "recipes").glob("*.yaml"))}
+_PATH_KEYS = re.compile(r"data\.(train|eval)|sandbox\.image\.files|domains\..+\.options\.path|.+\.\w+_path")
+_MODEL_KEYS = re.compile(r"model\.path|domains\..+\.judge\.model")  # a folder, or else a name
 _TEXT_KEYS = re.compile(
-    r"model\.path|data\.(train|eval)|domains\..+\.(env|options\.(\w+_)?path|harness\.skills_path)|tracking\.experiment|sandbox\.image\.(files|oci)"
+    rf"{_PATH_KEYS.pattern}|{_MODEL_KEYS.pattern}|domains\..+\.env|tracking\.experiment|sandbox\.image\.oci"
 )
 
 
@@ -111,13 +113,8 @@ def _anchor(tree: dict[str, Any], folder: Path) -> dict[str, Any]:
         if not (_TEXT_KEYS.fullmatch(key) and isinstance(value, str)):
             continue
         path = folder / Path(value).expanduser()
-        is_file = (
-            key.startswith(("data.", "sandbox.image.files"))
-            or key.endswith("_path")
-            or ".options." in key
-            or (key.endswith(".env") and source_file(value))
-        )
-        if is_file or (key == "model.path" and path.is_dir()):
+        is_file = _PATH_KEYS.fullmatch(key) or (key.endswith(".env") and source_file(value))
+        if is_file or (_MODEL_KEYS.fullmatch(key) and path.is_dir()):
             tree = _merge(tree, _parse_override(f"{key}={path.resolve()}"))
     return tree
 

@@ -13,6 +13,7 @@ import yaml
 
 from k3rl_envs.authoring import check_environment
 from k3rl_envs.registry import Source, load_environment
+from k3rl_envs.web.driver import BROWSERS
 from k3rl_pipelines.rundir import RunDirectory
 from k3rl_teachers.budgets import Budgeted
 from k3rl_teachers.experts import Expert, RlConfig
@@ -20,8 +21,25 @@ from playing import say
 from scripted import CHAT, scripted_runner
 from support import small_model
 
+AGENT = """
+import openai
+from k3rl import Message, Task
+from k3rl_envs.adapters.agent import Agent
+
+class Echo(Agent):
+    def generate(self, rng):
+        return Task(str(rng.randrange(999)))
+
+    def demonstrate(self, task, effort, rng):
+        return [Message("assistant", task.prompt)]
+
+    async def run(self, task, base_url):
+        async with openai.AsyncOpenAI(base_url=base_url, api_key="none") as client:
+            reply = await client.chat.completions.create(model="m", messages=[{"role": "user", "content": task.prompt}])
+        return float(reply.choices[0].message.content == task.prompt)
+"""
 EASY = {"difficulty": 1}
-PROGRAMS = {"repair": "git", "kernel": "gcc", "web": "chromium"}
+PROGRAMS = {"repair": "git", "kernel": "gcc", "web": BROWSERS[0]}
 FAMILIES = [
     name
     for name in ("repair", "kernel", "web", "search", "office", "assistant", "autonomous", "judged")
@@ -56,12 +74,18 @@ def test_an_rl_step_rewards_the_reference_solution_over_giving_up(name):
 def test_a_mixture_of_them_all_trains_on_ray_and_reports_each(tmp_path):
     parts = {name: {"env": name, "options": EASY} for name in FAMILIES}
     parts["harnessed"] = {"env": "tiny/agent", "harness": {"context_chars": 100}}
+    parts["gym"] = {"env": "reasoning-gym", "options": {"dataset": "chain_sum"}}
+    parts["agent"] = {"env": "agent.py"}
+    (tmp_path / "agent.py").write_text(AGENT)
+    (tmp_path / "more.jsonl").write_text(
+        json.dumps({"messages": [say("").to_json() | {"role": "user"}, say("hi").to_json()]})
+    )
     count = len(parts)
     recipe = {
         "extends": "smoke",
         "domains": {"all": {"mix": parts}},
         "rollout": {"max_tokens": 8},
-        "synth": {"tasks": count},
+        "synth": {"tasks": count, "extra_path": "more.jsonl"},
         "sft": {"steps": 1},
         "budgets": {"problems": count, "samples": 1},
         "rl": {"steps": 1, "problems": count, "samples": 2, "pause_at": 1, "skip_zero_advantage": False},
@@ -74,5 +98,6 @@ def test_a_mixture_of_them_all_trains_on_ray_and_reports_each(tmp_path):
     assert done.returncode == 0, done.stderr[-3000:]
     run = RunDirectory(tmp_path / "run")
     assert json.loads((run.path / "synth/done.json").read_text())["kept"] == {"all": count}
+    assert '"content": "hi"' in (run.path / "synth/conversations.jsonl").read_text().splitlines()[-1]
     (step,) = run.metrics("rl/all/max")
     assert {f"reward/{name}" for name in parts} <= step.keys() and step["updated"] and step["episodes"] == 2 * count

@@ -194,6 +194,8 @@ def test_humanevals_reference_solutions_pass(shared):
         ("\\boxed{\\frac{\\sqrt{2}}{2}}", "\\boxed{\\frac{1}{\\sqrt{2}}}", 1),
         ("\\boxed{1/0}", "1", 0),
         ("<think>18", "18", 0),
+        ("\\boxed{listen}", "silent", 0),
+        ("The answer is New  York.", "\\text{new york}", 1),
         ("9" * 5000, "9", 0),
     ],
 )

@@ -3,6 +3,7 @@ import json
 import pytest
 
 from k3rl import InputError
+from k3rl.data.conversations import read_conversations
 from k3rl.data.qa import read_problems
 from k3rl.evaluation import wilson_interval
 
@@ -65,3 +66,11 @@ def test_intervals_are_wilsons(successes, n):
     assert wilson_interval(successes, n) == pytest.approx(
         binomtest(successes, n).proportion_ci(method="wilson"), abs=1e-6
     )
+
+
+@pytest.mark.parametrize("row", ["[]", "{", '{"messages": []}', '{"messages": [{"role": "user", "content": "?"}]}'])
+def test_a_bad_conversation_is_named_by_its_line(tmp_path, row):
+    good = '{"messages": [{"role": "user", "content": "?"}, {"role": "assistant", "content": "!"}]}'
+    (tmp_path / "rows.jsonl").write_bytes(f"{good}\r\n\r\n{row}".encode("utf-16"))
+    with pytest.raises(InputError, match="line 3: not a conversation"):
+        read_conversations(tmp_path / "rows.jsonl")

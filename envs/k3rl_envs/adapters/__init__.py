@@ -11,4 +11,6 @@ def require(name: str) -> ModuleType:
     try:
         return importlib.import_module(name)
     except ImportError as error:
-        raise InputError(f"{name} could not be imported ({error}). Run: pip install 'k3rl[adapters]'") from None
+        raise InputError(
+            f"{name} could not be imported ({error}). In the checkout: pip install '.[adapters]'"
+        ) from None

@@ -20,6 +20,7 @@ _BETWEEN_BOXES = re.compile(
 _AFTERTHOUGHT = re.compile(
     rf"\W{{0,8}}(?:text\W+)?{_OR}\W*?(?:(?:maybe|perhaps|possibly) )?({_IN_PROSE.pattern})", re.IGNORECASE
 )
+_WORDS = re.compile(r"(?:\\text\{)?((?:[^\W\d_]| ){3,})\}?")
 _LONGEST = 1000  # characters of an answer
 
 
@@ -105,4 +106,7 @@ def verify_math(response: str, answer: str) -> float:
     values = _plain_value(given), _plain_value(gold)
     if None not in values:
         return float(values[0] == values[1])
+    words = [_WORDS.fullmatch(text) for text in (given, gold)]
+    if words[0] and words[1]:  # as a product of letters, every anagram would be equal
+        return float(words[0][1].casefold().split() == words[1][1].casefold().split())
     return float(given == gold or symbolic_equal(given, gold))

@@ -107,16 +107,16 @@ def test_a_sandbox_failure_restarts_the_episode_and_is_never_a_reward():
 def test_an_episode_whose_sandbox_keeps_failing_is_counted_and_left_out():
     class Cursed(Counter):
         async def score(self, state, reply):
-            if state.task.prompt == "cursed":
+            if state.task.prompt.startswith("cursed"):
                 raise SandboxError("its image is broken")
             return await super().score(state, reply)
 
-    episodes = [Episode("d", Task(prompt), "max") for prompt in ("fine", "cursed")]
+    episodes = [Episode("d", Task(prompt), "max") for prompt in ("fine", *["cursed"] * 8)]
     scripted_runner(call_then_answer, {"d": Cursed()}).run(episodes)
     assert (episodes[1].ending, episodes[1].retries) == (Ending.LOST, 2)
-    assert summarize(episodes).items() >= {"n": 1, "lost": 1, "success": 1.0}.items()
+    assert summarize(episodes).items() >= {"n": 1, "lost": 8, "success": 1.0}.items()
     with pytest.raises(RunError, match="its image is broken"):  # but many in a row are not the tasks' fault
-        many = [Episode("d", Task(prompt), "max") for prompt in ("fine", *["cursed"] * 8, "fine")]
+        many = [Episode("d", Task(prompt), "max") for prompt in ("fine", *(f"cursed {n}" for n in range(8)), "fine")]
         scripted_runner(call_then_answer, {"d": Cursed()}, max_episodes=1).run(many)
 
 
