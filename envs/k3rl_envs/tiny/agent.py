@@ -23,7 +23,7 @@ class Files(Environment):
         box = await state.sandbox()
         for name, digit in state.task.data["files"].items():
             await box.write(name, str(digit).encode())
-        return await super().reset(state)
+        return [Message("user", state.task.prompt)]
 
     @tool
     async def read(self, state: State, paths: str) -> str:

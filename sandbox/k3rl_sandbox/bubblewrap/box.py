@@ -161,7 +161,8 @@ class Bubblewrap:
             return False
         try:
             for file in (self._root / "work").iterdir():
-                self._launcher.hand_over(shutil.copy2(file, twin._root / "work" / file.name))
+                shutil.copy2(file, copy := twin._root / "work" / file.name)
+                self._launcher.hand_over(copy)
         except OSError as error:
             raise SandboxError(f"A sandbox's files could not be copied: {error}") from error
         return True
