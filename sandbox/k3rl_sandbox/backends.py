@@ -8,7 +8,7 @@ from typing import Any, get_args
 
 from k3rl_sandbox import snapshots
 from k3rl_sandbox.config import Backend, SandboxConfig
-from k3rl_sandbox.protocol import Sandbox, SandboxError
+from k3rl_sandbox.protocol import Sandbox, SandboxError, SandboxUnavailable
 
 #: Each has `async start(config)`, and `async restore(config, directory, details)`, which may leave it paused.
 _MODULES = {"bubblewrap": "bubblewrap", "qemu": "vm.microvm", "firecracker": "vm.microvm", "e2b": "e2b"}
@@ -19,6 +19,8 @@ def _module(backend: Backend) -> Any:
 
 
 async def launch(config: SandboxConfig) -> Sandbox:
+    if (config.gpu or config.mounts) and config.backend != "bubblewrap":
+        raise SandboxUnavailable(f"{config.backend} offers no GPU and no host folders. Use sandbox.backend=bubblewrap.")
     return await _module(config.backend).start(config)
 
 

@@ -56,6 +56,8 @@ class SandboxConfig(_Settings):
     backend: Backend = "bubblewrap"
     limits: Limits = Limits()
     network: bool = False
+    gpu: bool = False  # the host's NVIDIA devices; bubblewrap only
+    mounts: tuple[Path, ...] = ()  # host folders, read-only at their own paths; bubblewrap only
     image: Image = Image()
     qemu: QemuConfig = QemuConfig()
     firecracker: FirecrackerConfig = FirecrackerConfig()

@@ -4,7 +4,6 @@ import shutil
 
 import pytest
 
-from k3rl import InputError
 from k3rl_envs.kernel import Kernel, reward
 from k3rl_envs.kernel.measure import Rejected, Times, measure
 from k3rl_envs.kernel.problems import Problem, draw_problem
@@ -86,8 +85,3 @@ def test_a_kernel_has_no_clock_helper_or_expert_within_reach():
     confined = 'fork() < 0 && write(1, "x", 1) < 0 && open("expert.so", 0) < 0 && open("warmer.so", 0) < 0'
     slow = "honest(a, b, out); for (volatile int i = 0; i < 500000; i++);"
     assert 0 < reward(timed(wrapping(PROBLEM.reference, f"if ({confined}) {{ {slow} }}", head))) < Kernel.passing
-
-
-def test_triton_is_refused_with_the_reason():
-    with pytest.raises(InputError, match="no sandbox back end offers"):
-        Kernel(target="triton")

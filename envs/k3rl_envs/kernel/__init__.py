@@ -1,4 +1,4 @@
-"""Kernel optimisation: make a C function faster without changing what it computes."""
+"""Kernel optimisation: make a C function or a Triton kernel faster without changing what it computes."""
 
 import random
 from typing import Annotated, Literal
@@ -7,9 +7,9 @@ from pydantic import Field
 
 from k3rl.chat import Effort, Message, ToolCall
 from k3rl.env import Environment, State, Task, tool
-from k3rl.errors import InputError
 from k3rl_envs.kernel.measure import FLAGS, Rejected, Times, measure, require_compiler
 from k3rl_envs.kernel.problems import Problem, draw_problem
+from k3rl_envs.kernel.triton_target import TritonProblem, measure_triton, with_torch
 
 
 def reward(times: Times | None) -> float:
@@ -36,32 +36,34 @@ class Kernel(Environment):
         target: Literal["c", "triton"] = "c",
         timeout: Annotated[float, Field(gt=0)] = 60,
     ) -> None:
-        if target == "triton":
-            raise InputError(
-                "kernel: target triton needs a GPU inside the sandbox, and no sandbox back end offers one. "
-                "k3rl never runs a model's code outside a sandbox. Use target: c."
-            )
-        self.difficulty, self.timeout = difficulty, timeout
+        self.difficulty, self.timeout, self._on_gpu = difficulty, timeout, target == "triton"
 
     def generate(self, rng: random.Random) -> Task:
+        if self._on_gpu:
+            drawn = TritonProblem.draw(rng, self.difficulty)
+            return Task(drawn.prompt, drawn._asdict())
         problem = draw_problem(rng, self.difficulty)
         ask = f"Submit a faster version, for one core and gcc {FLAGS}. Inputs are in [-1, 1]; float sums will do."
         return Task(f"{ask}\n```c\n{problem.reference}```", problem._asdict())
 
     async def reset(self, state: State) -> list[Message]:
-        box = await state.sandboxes.start()
+        box = await (with_torch(state.sandboxes, gpu=True)[0] if self._on_gpu else state.sandboxes).start()
         try:
-            await require_compiler(box)
+            await require_compiler(box)  # Triton needs one too, for its launchers
         finally:
             await box.close()
         return [Message("user", state.task.prompt)]
 
     async def _measure(self, state: State) -> Times:
+        if self._on_gpu:
+            return await measure_triton(
+                state.data["code"], TritonProblem(**state.task.data), state.sandboxes, self.timeout
+            )
         return await measure(state.data["code"], Problem(**state.task.data), state.sandboxes, self.timeout)
 
     @tool
     async def submit(self, state: State, code: str) -> str:
-        """Check and time a whole C file. The last one counts."""
+        """Check and time a whole file. The last one counts."""
         state.data["code"] = code
         try:
             times = await self._measure(state)
@@ -70,7 +72,7 @@ class Kernel(Environment):
         return "correct: {:.0f} us; expert {:.0f}; roofline {:.0f}".format(*(1e6 * seconds for seconds in times))
 
     def demonstrate(self, task: Task, effort: Effort, rng: random.Random) -> list[Message]:
-        call = ToolCall("submit", {"code": Problem(**task.data).expert})
+        call = ToolCall("submit", {"code": (TritonProblem if self._on_gpu else Problem)(**task.data).expert})
         return [Message("assistant", tool_calls=(call,)), Message("assistant", "Done.")]
 
     async def score(self, state: State, reply: Message) -> float:

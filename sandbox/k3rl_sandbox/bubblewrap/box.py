@@ -13,7 +13,7 @@ from typing import Any
 
 from k3rl_sandbox import snapshots
 from k3rl_sandbox.bubblewrap import usage
-from k3rl_sandbox.bubblewrap.launcher import NETWORK, find_launcher
+from k3rl_sandbox.bubblewrap.launcher import find_launcher, grants
 from k3rl_sandbox.config import SandboxConfig
 from k3rl_sandbox.process import Outcome, run_process
 from k3rl_sandbox.protocol import UNRUNNABLE, Result, SandboxError, SandboxUnavailable, is_runnable
@@ -27,7 +27,7 @@ _STARTED = b"\x01"  # the first byte on stderr, which tells a command's failure 
 class Bubblewrap:
     def __init__(self, config: SandboxConfig) -> None:
         self._config, self._limits, self._launcher = config, config.limits, find_launcher()
-        self._scratch = Scratch()
+        self._grants, self._scratch = grants(config), Scratch()
         self._root, self._disk = self._scratch.path, config.limits.disk_mib * 2**20
         try:
             for name in _WRITABLE:
@@ -179,12 +179,13 @@ class Bubblewrap:
             full, limits = not await self._reserve(0), self._limits
             disk = max(self._disk, self._used or 0)
             self._has_run = True
-            argv = [*self._launcher.argv, *(NETWORK if self._config.network else [])]
+            argv = list(self._launcher.argv)
             for name in _WRITABLE:
                 argv += ["--bind", str(self._root / name), f"/{name}"]
-            argv += ["--size", str(self._disk), "--tmpfs", "/dev/shm"]
+            argv += [*self._grants, "--size", str(self._disk), "--tmpfs", "/dev/shm"]
             argv += ["--remount-ro", "/", "--remount-ro", "/dev", "--chdir", "/work", "prlimit", "--core=0"]
-            argv += [f"--as={limits.memory_mib * 2**20}", f"--nproc={limits.processes}"]
+            argv += [] if self._config.gpu else [f"--as={limits.memory_mib * 2**20}"]  # CUDA reserves terabytes
+            argv += [f"--nproc={limits.processes}"]
             argv += [f"--fsize={0 if full else self._disk}"]  # a full sandbox can still read and delete
             argv += ["sh", "-c", "printf '\\001' >&2; eval \"shift; $1\"", "sh"]
             argv += [command.encode(errors="replace").decode()]

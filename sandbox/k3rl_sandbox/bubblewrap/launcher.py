@@ -6,10 +6,12 @@ import os
 import shutil
 import subprocess
 import sys
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
+from k3rl_sandbox.config import SandboxConfig
 from k3rl_sandbox.protocol import SandboxError, SandboxUnavailable
 
 _NOBODY = 65534
@@ -18,9 +20,22 @@ _INSTALL = (
     "with `apt-get install bubblewrap`, `dnf install bubblewrap` or `conda install -c conda-forge bubblewrap`. "
     "It needs Linux: on macOS use a Linux VM, on Windows WSL 2."
 )
-NETWORK = ["--share-net"] + [
-    word for name in ("/etc/resolv.conf", "/etc/ssl/certs") for word in ("--ro-bind-try", name, name)
-]
+
+
+def _binds(option: str, paths: Iterable[str | Path]) -> list[str]:
+    return [word for path in paths for word in (option, str(path), str(path))]
+
+
+def grants(config: SandboxConfig) -> list[str]:
+    """The options for what a sandbox has of the host only on request."""
+    argv = _binds("--ro-bind", (folder.resolve() for folder in config.mounts))
+    if config.network:
+        argv += ["--share-net", *_binds("--ro-bind-try", ("/etc/resolv.conf", "/etc/ssl/certs"))]
+    if config.gpu:
+        if not (devices := sorted(Path("/dev").glob("nvidia*"))):
+            raise SandboxUnavailable("The sandbox should have a GPU, but this machine has no /dev/nvidia devices.")
+        argv += _binds("--dev-bind", devices) + _binds("--ro-bind-try", ("/sys", "/etc/ld.so.cache"))
+    return argv
 
 
 @dataclass(frozen=True)
