@@ -69,7 +69,7 @@ def _payroll(rng: random.Random, entries: list[Entry], staff: list[str]) -> tupl
         table.append([name, rate])
         days = [_total([e for e in entries if e.day == day], name) for day in {e.day for e in entries if e.key == name}]
         if days:
-            rows.append([name, sum(min(hours, 8) * rate + max(hours - 8, 0) * rate * 3 / 2 for hours in days)])
+            rows.append([name, rate * sum(hours + (hours - 8) / 2 * (hours > 8) for hours in days)])
     return table, rows
 
 
