@@ -8,17 +8,32 @@ from typing import Any
 from k3rl.chat import Effort, load_chat
 from k3rl.data.rows import read_rows
 from k3rl.engine import BuiltinEngine, EngineConfig
+from k3rl.env import Environment
 from k3rl.evaluation import held_out_episodes, summarize
 from k3rl.model.k3 import K3Model
 from k3rl.model.store import load_model
 from k3rl.process import available_cores, tune_process
 from k3rl.rollout import RolloutConfig, Runner
 from k3rl_envs.registry import DataConfig, load_environment
-from k3rl_envs.verifiers.code import verify_code
+from k3rl_envs.verifiers.code import read_code_rows, verify_code
 from k3rl_envs.verifiers.math import verify_math
 from k3rl_pipelines.preflight import check_sandbox
+from k3rl_pipelines.recipe_file import parse_options
 from k3rl_sandbox import SandboxConfig, Sandboxes
 from k3rl_sandbox.config import Backend
+
+
+def model_runner(path: str, environments: dict[str, Environment], max_tokens: int, sandboxes: Sandboxes) -> Runner:
+    """A runner for a model's folder or Hub name, after a check of the sandboxes that it will need."""
+    for environment in environments.values():
+        if environment.needs_sandbox or environment.needs_processes:
+            check_sandbox(sandboxes.config, environment)
+    tune_process(available_cores())
+    chat, model = load_chat(path), load_model(path)
+    if isinstance(model, K3Model):  # packed experts were trained with QAT, and are evaluated so
+        model.set_qat(model.is_packed)
+    config = RolloutConfig(max_tokens=max_tokens, max_context=model.context_length)
+    return Runner(BuiltinEngine(model, EngineConfig()), chat, environments, config, sandboxes, deterministic=True)
 
 
 def evaluate(
@@ -31,29 +46,21 @@ def evaluate(
     max_tokens: int,
     data: Path | None,
     backend: Backend,
+    options: list[str],
 ) -> dict[str, Any]:
-    environment, sandboxes = load_environment(env, DataConfig(eval=data)), Sandboxes(SandboxConfig(backend=backend))
-    if environment.needs_sandbox or environment.needs_processes:
-        check_sandbox(sandboxes.config, environment)
-    tune_process(available_cores())
-    chat, model = load_chat(path), load_model(path)
-    if isinstance(model, K3Model):  # packed experts were trained with QAT, and are evaluated so
-        model.set_qat(model.is_packed)
-    config = RolloutConfig(max_tokens=max_tokens, max_context=model.context_length)
+    environment = load_environment(env, DataConfig(eval=data), parse_options(options))
     episodes = held_out_episodes(environment, env, effort, n, seed)
-    runner = Runner(
-        BuiltinEngine(model, EngineConfig()), chat, {env: environment}, config, sandboxes, deterministic=True
+    model_runner(path, {env: environment}, max_tokens, Sandboxes(SandboxConfig(backend=backend))).run(
+        episodes, temperature
     )
-    runner.run(episodes, temperature)
     return summarize(episodes)
 
 
 def verify(kind: str, file: Path, backend: Backend) -> Iterator[float]:
     """Each row's reward. The whole file is checked first, so bad input gives no partial output."""
-    against = "answer" if kind == "math" else "tests"
-    rows = [(row.fields["response"], row.fields[against]) for row in read_rows(file, ("response", against))]
     if kind == "math":
-        return (verify_math(response, answer) for response, answer in rows)
-    sandboxes = Sandboxes(SandboxConfig(backend=backend))
+        answers = [(row.fields["response"], row.fields["answer"]) for row in read_rows(file, ("response", "answer"))]
+        return (verify_math(response, answer) for response, answer in answers)
+    rows, sandboxes = read_code_rows(file), Sandboxes(SandboxConfig(backend=backend))
     check_sandbox(sandboxes.config)
     return (asyncio.run(verify_code(response, tests, sandboxes)) for response, tests in rows)

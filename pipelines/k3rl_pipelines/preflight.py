@@ -4,11 +4,14 @@ import asyncio
 import hashlib
 import json
 import logging
+import re
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from k3rl.chat import load_chat
+from k3rl.data.conversations import read_conversations
 from k3rl.data.qa import read_problems
 from k3rl.env import Environment
 from k3rl.errors import InputError
@@ -16,21 +19,29 @@ from k3rl.model.k3 import K3Model, release
 from k3rl.model.locate import is_k3, locate_base
 from k3rl.model.shards import Shards
 from k3rl_envs.math import Math
-from k3rl_envs.registry import load_environment
+from k3rl_envs.registry import load_source
 from k3rl_pipelines.recipe import Recipe
 from k3rl_sandbox import SandboxConfig, Sandboxes, SandboxUnavailable
 
 _log = logging.getLogger(__name__)
+_OPTION_PATH = re.compile(r"domains\..+\.options\.(\w+_)?path")
 
 
 def identity(recipe: Recipe) -> dict[str, Any]:
     """The settings that a resumed run must share. A data file counts by its content, not its name."""
     settings = recipe.flat()
-    for name, path in recipe.data:
-        if path:
-            digest = hashlib.sha256(json.dumps(read_problems(path)).encode()).hexdigest()
-            settings[f"data.{name}"] = f"content {digest[:16]}"
-    return settings
+    contents: dict[str, object] = {f"data.{name}": read_problems(path) for name, path in recipe.data if path}
+    if path := recipe.synth.extra_path:
+        contents["synth.extra_path"] = [conversation.to_json() for conversation in read_conversations(path)]
+    files = {key: Path(value) for key, value in settings.items() if _OPTION_PATH.fullmatch(key) and value}
+    contents |= {key: _file_digest(path) for key, path in files.items() if path.is_file()}
+    digests = {key: hashlib.sha256(json.dumps(content).encode()).hexdigest() for key, content in contents.items()}
+    return settings | {key: f"content {digest[:16]}" for key, digest in digests.items()}
+
+
+def _file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def check_sandbox(config: SandboxConfig, environment: Environment | None = None) -> None:
@@ -51,19 +62,23 @@ def check_sandbox(config: SandboxConfig, environment: Environment | None = None)
 def check_environments(recipe: Recipe) -> list[Environment]:
     """Returns those that need a sandbox."""
     sandboxed = []
-    for name, domain in recipe.domains.items():
-        environment = load_environment(domain.env, recipe.data)
+    sources = {key: s for name, d in recipe.domains.items() for key, s in d.sources(f"domains.{name}").items()}
+    for key, source in sources.items():
+        try:
+            environment = load_source(source, recipe.data)
+        except InputError as error:
+            raise InputError(f"{key}: {error}") from None
         if environment.needs_sandbox or environment.needs_processes or environment.needs_network:
             sandboxed.append(environment)
-        if isinstance(environment, Math):
+        if isinstance(plain := getattr(environment, "inner", environment), Math):
             if recipe.data.train is None:
                 raise InputError("The math environment needs training problems: give data.train=FILE.")
-            if environment.overlap:
-                _log.warning("%d rows of data.train are also in data.eval, and are left out.", environment.overlap)
+            if plain.overlap:
+                _log.warning("%d rows of data.train are also in data.eval, and are left out.", plain.overlap)
         for split, words in ("train", "training"), ("eval", "held-out"):
             if next(iter(environment.tasks(split, recipe.seed)), None) is None:  # type: ignore[arg-type]
-                raise InputError(f"domains.{name}: {domain.env} has no {words} tasks.")
-    if (recipe.data.train or recipe.data.eval) and all(d.env != "math" for d in recipe.domains.values()):
+                raise InputError(f"{key}: {source.env} has no {words} tasks.")
+    if (recipe.data.train or recipe.data.eval) and all(source.env != "math" for source in sources.values()):
         raise InputError("No domain of this recipe reads data.train or data.eval. Use the math recipe for them.")
     return sandboxed
 

@@ -16,8 +16,10 @@ from k3rl_envs.registry import source_file
 from k3rl_pipelines.recipe import Recipe, flatten
 
 BUILT_IN = {path.stem: path for path in sorted((Path(__file__).parent / "recipes").glob("*.yaml"))}
+_PATH_KEYS = re.compile(r"data\.(train|eval)|sandbox\.image\.files|domains\..+\.options\.path|.+\.\w+_path")
+_MODEL_KEYS = re.compile(r"model\.path|domains\..+\.judge\.model")  # a folder, or else a name
 _TEXT_KEYS = re.compile(
-    r"model\.path|data\.(train|eval)|domains\.[^.]+\.env|tracking\.experiment|sandbox\.image\.(files|oci)"
+    rf"{_PATH_KEYS.pattern}|{_MODEL_KEYS.pattern}|domains\..+\.env|tracking\.experiment|sandbox\.image\.oci"
 )
 
 
@@ -46,6 +48,16 @@ def load_recipe(name: str, overrides: Sequence[str] = ()) -> Recipe:
         return Recipe.model_validate(tree)
     except ValidationError as error:
         raise InputError(f"{name}: " + "\n".join(_explain(problem, tree) for problem in error.errors())) from None
+
+
+def parse_options(pairs: Sequence[str]) -> dict[str, Any]:
+    """An environment's options from the command line, read as they would be in a recipe."""
+    tree: dict[str, Any] = {}
+    for pair in pairs:
+        if "=" not in pair:
+            raise InputError(f"--option {pair} must have the form key=value, such as difficulty=3.")
+        tree = _merge(tree, _anchor(_parse_override(f"domains.one.options.{pair}"), Path()))
+    return tree["domains"]["one"]["options"] if tree else {}
 
 
 def _find(name: str, folder: Path) -> Path:
@@ -101,8 +113,8 @@ def _anchor(tree: dict[str, Any], folder: Path) -> dict[str, Any]:
         if not (_TEXT_KEYS.fullmatch(key) and isinstance(value, str)):
             continue
         path = folder / Path(value).expanduser()
-        is_file = key.startswith(("data.", "sandbox.image.files")) or (key.endswith(".env") and source_file(value))
-        if is_file or (key == "model.path" and path.is_dir()):
+        is_file = _PATH_KEYS.fullmatch(key) or (key.endswith(".env") and source_file(value))
+        if is_file or (_MODEL_KEYS.fullmatch(key) and path.is_dir()):
             tree = _merge(tree, _parse_override(f"{key}={path.resolve()}"))
     return tree
 

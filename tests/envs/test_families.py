@@ -1,104 +1,103 @@
-import asyncio
+"""What every built-in family must do."""
+
 import json
-import re
-from itertools import islice
+import random
+import shutil
+import subprocess
+import sys
+from collections import defaultdict
 
 import pytest
+import torch
+import yaml
 
-from k3rl import InputError, Message, State, ToolCall
-from k3rl.synthesis import plan_episodes, play_demonstrations
-from k3rl_envs.registry import GENERATED, DataConfig, load_environment
-from k3rl_sandbox import Sandboxes
+from k3rl_envs.authoring import check_environment
+from k3rl_envs.registry import Source, load_environment
+from k3rl_envs.web.driver import BROWSERS
+from k3rl_pipelines.rundir import RunDirectory
+from k3rl_teachers.budgets import Budgeted
+from k3rl_teachers.experts import Expert, RlConfig
+from playing import say
+from scripted import CHAT, scripted_runner
+from support import small_model
 
-families = pytest.mark.parametrize("name", GENERATED)
+AGENT = """
+import openai
+from k3rl import Message, Task
+from k3rl_envs.adapters.agent import Agent
 
+class Echo(Agent):
+    def generate(self, rng):
+        return Task(str(rng.randrange(999)))
 
-def played(environment, count):
-    episodes = plan_episodes(environment, "d", count, seed=0)
-    play_demonstrations(environment, episodes, Sandboxes())
-    return episodes
+    def demonstrate(self, task, effort, rng):
+        return [Message("assistant", task.prompt)]
 
-
-@families
-def test_every_demonstration_passes_its_verifier(name):
-    assert all(episode.success for episode in played(GENERATED[name](), 45))
-
-
-@families
-def test_another_tasks_solution_mostly_fails(name):
-    class Confused(GENERATED[name]):
-        def demonstrate(self, task, effort, rng):
-            return super().demonstrate(self.generate(rng), effort, rng)
-
-    assert sum(episode.success for episode in played(Confused(), 30)) <= 8  # one in ten is a lucky digit
-
-
-@families
-def test_no_seed_trains_on_a_held_out_task(name):
-    environment = GENERATED[name]()
-
-    def visible(task):
-        return task.prompt, *task.data.get("files", {}).values()
-
-    held_out = [visible(task) for task in islice(environment.tasks("eval", 0), 1500)]
-    trained = {visible(task) for seed in (0, 1) for task in environment.training_tasks(6000, seed)}
-    assert len(set(held_out)) == 1500 and not trained & set(held_out)
+    async def run(self, task, base_url):
+        async with openai.AsyncOpenAI(base_url=base_url, api_key="none") as client:
+            reply = await client.chat.completions.create(model="m", messages=[{"role": "user", "content": task.prompt}])
+        return float(reply.choices[0].message.content == task.prompt)
+"""
+EASY = {"difficulty": 1}
+PROGRAMS = {"repair": "git", "kernel": "gcc", "web": BROWSERS[0]}
+FAMILIES = [
+    name
+    for name in ("repair", "kernel", "web", "search", "office", "assistant", "autonomous", "judged")
+    if shutil.which(PROGRAMS.get(name, "sh"))
+]
 
 
-def test_the_chains_answer_is_what_its_prompt_says():
-    environment = GENERATED["tiny/general"]()
-    for task in islice(environment.tasks("eval", 0), 50):
-        answer = sum(map(int, re.findall(r"[-+]?\d", task.prompt))) % 10
-        scores = [asyncio.run(environment.score(State(task, None), Message("assistant", str(n)))) for n in range(10)]
-        assert scores == [n == answer for n in range(10)]
+@pytest.mark.parametrize("name", FAMILIES)
+def test_no_check_finds_a_fault(name):
+    checks = ["reference", "empty", "echo", "resume", "leak"]
+    assert not [f for f in check_environment(Source(env=name, options=EASY), 2, checks) if f.problem]
 
 
-def test_the_agent_must_write_its_answer_and_survives_bad_paths():
-    async def attempt():
-        environment = GENERATED["tiny/agent"]()
-        state = State(next(environment.tasks("eval", 0)), Sandboxes())
-        await environment.reset(state)
-        calls = [ToolCall("read", {"paths": path}) for path in ("zz", "..", "\0", "x" * 300, "/")]
-        results = await environment.step(state, Message("assistant", tool_calls=calls))
-        score = await environment.score(state, Message("assistant", "done"))
-        await state.close()
-        return {result.content for result in results}, score
-
-    assert asyncio.run(attempt()) == ({"error"}, 0)
-
-
-def math_environment(tmp_path, train, held_out):
-    for name, problems in ("train", train), ("eval", held_out):
-        (tmp_path / name).write_text("".join(json.dumps({"question": q, "answer": a}) + "\n" for q, a in problems))
-    return load_environment("math", DataConfig(train=tmp_path / "train", eval=tmp_path / "eval"))
+@pytest.mark.parametrize("name", FAMILIES)
+def test_an_rl_step_rewards_the_reference_solution_over_giving_up(name):
+    environment = load_environment(name, options=EASY)
+    (task,) = environment.training_tasks(1, 0)
+    solution = iter(environment.demonstrate(task, "max", random.Random(0)))
+    turns = defaultdict(lambda: iter(lambda: say(""), None), {0: solution})
+    runner = scripted_runner(
+        lambda r: CHAT.reply(next(turns[r.key])), {"d": environment}, max_tokens=10**4, max_context=10**5
+    )
+    model = small_model(vocab_size=260)
+    before = model.head.clone()
+    expert = Expert(
+        "d", "max", environment, [Budgeted(task, 10**4, 10**4)], RlConfig(steps=1, problems=1, samples=2), 0
+    )
+    (step,) = expert.train(model, runner)
+    assert (step["success"], step["updated"], step["lost"]) == (0.5, 1, 0) and not torch.equal(before, model.head)
 
 
-def test_math_demonstrations_shorten_with_effort_and_never_cover_held_out_questions(tmp_path):
-    worked = "Half of 8 is 8/2 = <<8/2=4>>4 pens.\nWith 3 more, 4+3 = <<4+3=7>>7 pens.\n#### 7"
-    environment = math_environment(tmp_path, [("Pens?", worked), ("Seen?", worked)], [("Seen?", "7")])
-    episodes = played(environment, 3)
-    assert all(episode.success and episode.task.prompt == "Pens?" for episode in episodes)
-    assert [episode.conversation.messages[1].reasoning for episode in episodes] == [
-        "Half of 8 is 8/2 = 4 pens.\nWith 3 more, 4+3 = 7 pens.",
-        "8/2=4\nWith 3 more, 4+3 = 7 pens.",
-        "8/2=4\n4+3=7",
-    ]
-
-
-def test_a_bare_answer_is_left_for_the_model_to_work_out(tmp_path):
-    assert played(math_environment(tmp_path, [("1+1?", "2")], [("2+2?", "4")]), 1)[0].ending is None
-
-
-@pytest.mark.parametrize(
-    ("source", "name", "message"),
-    [
-        ("", "tiny/genral", "Did you mean 'tiny/general'"),
-        ("", "{file}", "defines no subclass"),
-        ("x = 1\n1 / 0\n", "{file}", "mine.py, line 2: ZeroDivisionError"),
-        ("from k3rl_envs.tiny.general import Chain\nclass Mine(Chain): pass", "{file}:Mien", "Did you mean 'Mine'"),
-    ],
-)
-def test_a_wrong_environment_is_explained(tmp_path, source, name, message):
-    (tmp_path / "mine.py").write_text(source)
-    with pytest.raises(InputError, match=message):
-        load_environment(name.format(file=tmp_path / "mine.py"), DataConfig())
+def test_a_mixture_of_them_all_trains_on_ray_and_reports_each(tmp_path):
+    parts = {name: {"env": name, "options": EASY} for name in FAMILIES}
+    parts["harnessed"] = {"env": "tiny/agent", "harness": {"context_chars": 100}}
+    parts["gym"] = {"env": "reasoning-gym", "options": {"dataset": "chain_sum"}}
+    parts["agent"] = {"env": "agent.py"}
+    (tmp_path / "agent.py").write_text(AGENT)
+    (tmp_path / "more.jsonl").write_text(
+        json.dumps({"messages": [say("").to_json() | {"role": "user"}, say("hi").to_json()]})
+    )
+    count = len(parts)
+    recipe = {
+        "extends": "smoke",
+        "domains": {"all": {"mix": parts}},
+        "rollout": {"max_tokens": 8},
+        "synth": {"tasks": count, "extra_path": "more.jsonl"},
+        "sft": {"steps": 1},
+        "budgets": {"problems": count, "samples": 1},
+        "rl": {"steps": 1, "problems": count, "samples": 2, "pause_at": 1, "skip_zero_advantage": False},
+        "placement": {"workers": 1, "threads": 1},
+        "tracking": {"enabled": False},
+    }
+    (tmp_path / "all.yaml").write_text(yaml.safe_dump(recipe))
+    command = [sys.executable, "-m", "k3rl_pipelines", "run", "all.yaml", "--out", "run", "--until", "rl"]
+    done = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path)
+    assert done.returncode == 0, done.stderr[-3000:]
+    run = RunDirectory(tmp_path / "run")
+    assert json.loads((run.path / "synth/done.json").read_text())["kept"] == {"all": count}
+    assert '"content": "hi"' in (run.path / "synth/conversations.jsonl").read_text().splitlines()[-1]
+    (step,) = run.metrics("rl/all/max")
+    assert {f"reward/{name}" for name in parts} <= step.keys() and step["updated"] and step["episodes"] == 2 * count
