@@ -49,7 +49,7 @@ for case in Cases(Shapes(), "meta", compiler=lambda function: function):
     case.ours()
 
 with torch.device("meta"):
-    x = torch.empty(64, 3072, dtype=torch.bfloat16, requires_grad=True)
+    x = torch.empty(16, 3072, dtype=torch.bfloat16, requires_grad=True)
     weight, counts = torch.empty(56, 3584, 3072, dtype=torch.bfloat16), torch.empty(56, dtype=torch.long)
     for mxfp8 in True, False:  # the down projection while decoding, and without activation quantisation
         kernels.grouped_matmul(x, counts, kernels.expert_weight(weight), mxfp8=mxfp8)

@@ -51,7 +51,7 @@ def test_every_bfloat16_number_is_quantised_as_on_the_cpu(fmt):
         torch.testing.assert_close(values.cpu(), eager.dequantize(expected, x.dtype), rtol=0, atol=0, equal_nan=True)
 
 
-@pytest.mark.parametrize("counts", [[3, 0, 9, 1], [70, 0, 140, 1], [1300, 0, 2500, 1]], ids=["few", "some", "many"])
+@pytest.mark.parametrize("counts", [[1, 0, 1, 0], [70, 0, 140, 1], [1300, 0, 2500, 1]], ids=["few", "some", "many"])
 @pytest.mark.parametrize(("packed", "mxfp8"), [(True, True), (True, False), (False, False)])
 @pytest.mark.parametrize("situ", [LIMITS, None], ids=["gate and up", "down"])
 def test_experts(counts, packed, mxfp8, situ):

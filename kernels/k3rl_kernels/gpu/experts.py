@@ -16,8 +16,8 @@ from k3rl_kernels.gpu.mx import dequantize, fake_quantize, quantize
 from k3rl_kernels.gpu.tiles import block, descriptor, product_tiles
 
 Limits = tuple[float, float] | None
-_PACKED_TILES = 128, 128, 8, 3  # outputs, inputs, warps and stages
-_FEW_ROWS = 256  # for each expert; beyond them, decoding the weights once beats decoding them in every tile
+#: For each expert. Decoding in every tile costs about twice decoding all once, so it pays only while most are idle.
+_FEW_ROWS = 0.5
 
 
 def _architecture() -> int:
@@ -58,10 +58,9 @@ def _packed_product(
 ) -> None:
     left, n, k = (x.contiguous(), None) if isinstance(x, Tensor) else x, w.data.shape[1], 2 * w.data.shape[2]
     bm, right = block(len(out) * 3 // (2 * len(counts)), 128), (part.contiguous() for part in w)
-    bn, bk, warps, stages = _PACKED_TILES
     tiles, (a, b) = _plan(counts, len(out), bm), limits or (None, None)
-    grouped.packed_product[(len(tiles) * triton.cdiv(n, bn),)](
-        *left, *right, out, before_glu, tiles, n, k, a, b, bm, bn, bk, num_warps=warps, num_stages=stages
+    grouped.packed_product[(len(tiles) * triton.cdiv(n, 128),)](
+        *left, *right, out, before_glu, tiles, n, k, a, b, bm, 128, 128, num_warps=8 if bm == 128 else 4
     )
 
 
