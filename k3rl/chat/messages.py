@@ -27,6 +27,11 @@ class Message:
     tool_calls: Sequence[ToolCall] = ()
     tool: str = ""
 
+    def __post_init__(self) -> None:
+        """JSON and file names can hold half a character, which no tokenizer takes."""
+        if isinstance(self.content, str) and not self.content.isascii():
+            object.__setattr__(self, "content", self.content.encode(errors="replace").decode())
+
     def to_json(self) -> dict[str, Any]:
         """The message in OpenAI's layout."""
         calls = [{"type": "function", "function": vars(call)} for call in self.tool_calls]

@@ -52,6 +52,7 @@ def _secrets(value: Any, secret: bool = False) -> Iterator[str]:
         for key, inner in value.items():
             yield from _secrets(inner, secret or bool(_SECRET_KEY.search(key)))
     elif secret and isinstance(value, list):
+        yield from (json.dumps(value), str(value)) if value else ()
         yield from (text for inner in value if isinstance(inner, str) for text in _secrets(inner, True))
     elif secret and not isinstance(value, bool) and value is not None and (text := str(value).strip()):
         yield text

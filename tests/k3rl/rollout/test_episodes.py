@@ -176,6 +176,14 @@ def test_an_environment_gets_what_it_asks_for_or_is_refused():
     assert (asked.network, asked.image.oci, plain.network, plain.image.oci) == (True, "tasks/a", False, None)
 
 
+def test_half_a_character_in_a_tools_result_does_not_stop_the_episode():
+    class Garbled(Counter):
+        async def step(self, state, reply):
+            return [Message("tool", f"{m.content} \ud800", tool="add") for m in await super().step(state, reply)]
+
+    assert play(call_then_answer, Garbled()).conversation.messages[2].content == "total 2 ?"
+
+
 def test_a_reward_of_nan_stops_the_run_and_names_the_task():
     class Broken(Counter):
         async def score(self, state, reply):
