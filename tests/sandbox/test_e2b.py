@@ -239,7 +239,7 @@ def test_a_missing_sdk_is_named(monkeypatch):
     for name in [name for name in sys.modules if name.startswith("k3rl_sandbox.e2b")]:
         monkeypatch.delitem(sys.modules, name)
     monkeypatch.setitem(sys.modules, "e2b", None)
-    with pytest.raises(SandboxUnavailable, match=r"k3rl\[e2b\]"):
+    with pytest.raises(SandboxUnavailable, match=r"pip install .*\[e2b\]"):
         start()
 
 

@@ -40,7 +40,7 @@ class Base:
 @functools.cache
 def has_kvm() -> bool:
     """Some cloud machines have a /dev/kvm without the CPU's support, which cannot boot an ordinary kernel."""
-    if not os.access("/dev/kvm", os.R_OK | os.W_OK):
+    if not os.access("/dev/kvm", os.R_OK | os.W_OK) or Path("/sys/module/kvm_pvm").exists():
         return False
     return bool(re.search(r"^flags.*\b(vmx|svm)\b", Path("/proc/cpuinfo").read_text(), re.MULTILINE))
 

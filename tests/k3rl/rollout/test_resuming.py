@@ -22,12 +22,10 @@ CALL = CHAT.reply(Message("assistant", "", "", (ToolCall("append", {}),)))
 
 
 class Log(Environment):
-    """Each call adds two lines to a file, with a `wait` between them, and counts itself in the state."""
+    """Each call adds two lines to a file, by two commands, and counts itself. One call may be slow."""
 
-    wait = "true"
-
-    def __init__(self):
-        self.calls, self.final = 0, None
+    def __init__(self, slow=None):
+        self.calls, self.final, self.slow = 0, None, slow
 
     @tool
     async def append(self, state) -> str:
@@ -36,7 +34,9 @@ class Log(Environment):
         number = state.data["calls"] = state.data.get("calls", 0) + 1
         await box.run(f"echo a{number} >> log")
         self.calls += 1
-        return (await box.run(f"echo b{number} >> log; {self.wait}; wc -l < log")).stdout.strip() + " lines"
+        return (
+            await box.run(f"echo b{number} >> log; sleep {2 * (number == self.slow)}; wc -l < log")
+        ).stdout.strip() + " lines"
 
     async def score(self, state, reply):
         self.final = (await (await state.sandbox()).read("log")).decode().split()
@@ -58,6 +58,7 @@ def new_episode():
 
 def play_until(scheduler, condition):
     while not condition():
+        assert len(scheduler)
         scheduler.play(condition, time.monotonic() + 0.02)
 
 
@@ -83,8 +84,7 @@ def undisturbed():
 
 
 def test_after_a_crash_what_was_appended_since_the_save_is_undone_with_its_tokens(backend, undisturbed, tmp_path):
-    first = Log()
-    first.wait = "sleep 0.5"
+    first = Log(slow=2)
     with scheduler_for(first, backend) as scheduler:
         scheduler.add(new_episode())
         play_until(scheduler, lambda: first.calls == 2)
@@ -94,7 +94,7 @@ def test_after_a_crash_what_was_appended_since_the_save_is_undone_with_its_token
     saved = SavedEpisode.read(tmp_path / "saved")
     # A microVM is saved inside the second call. bubblewrap finishes that call first.
     assert (bool(saved.journal), saved.data["calls"]) == ((True, 1) if backend == "qemu" else (False, 2))
-    (second := Log()).wait = first.wait
+    second = Log(slow=2)
     assert (finish(second, backend, tmp_path / "saved"), second.final) == undisturbed
 
 
@@ -128,13 +128,14 @@ def test_a_failed_sandbox_goes_back_to_the_last_save_and_is_counted(backend, und
 def test_an_episode_whose_snapshot_is_gone_starts_again(undisturbed, tmp_path):
     with scheduler_for(environment := Log(), "bubblewrap") as scheduler:
         scheduler.add(new_episode())
-        play_until(scheduler, lambda: environment.calls == 2)
+        play_until(scheduler, lambda: environment.calls)
         scheduler.save(lambda _: tmp_path / "first")
+    left = 3 - environment.calls
     with scheduler_for(Log(), "bubblewrap") as scheduler:  # saved again before it has had its turn
         scheduler.add(SavedEpisode.read(tmp_path / "first").episode, tmp_path / "first")
         scheduler.save(lambda _: tmp_path / "second")
     (tmp_path / "first/sandbox/files.tar").unlink()
-    for name, retries, calls in ("first", 2, 3), ("second", 0, 1):
+    for name, retries, calls in ("first", 2, 3), ("second", 0, left):
         episode = finish(environment := Log(), "bubblewrap", tmp_path / name)
         assert (episode.retries, environment.calls) == (retries, calls)
         assert (dataclasses.replace(episode, retries=0), environment.final) == undisturbed
@@ -148,14 +149,14 @@ def test_state_that_json_would_change_is_never_saved(undisturbed, tmp_path, capl
 
     with scheduler_for(environment := Odd(), "bubblewrap") as scheduler:
         scheduler.add(new_episode())
-        play_until(scheduler, lambda: environment.calls == 2)
+        play_until(scheduler, lambda: environment.calls)
         scheduler.save(lambda _: tmp_path / "saved")
     assert "Odd keeps more than JSON" in caplog.text and not SavedEpisode.read(tmp_path / "saved").episode.begun
 
 
 @pytest.mark.usefixtures("microvms")
 def test_a_paused_call_holds_no_process_and_one_that_replays_differently_starts_again(tmp_path):
-    (first := Log()).wait = "sleep 0.5"
+    first = Log(slow=3)
     with scheduler_for(first, "qemu") as scheduler:
         scheduler.add(episode := new_episode())
         play_until(scheduler, lambda: first.calls == 3)
