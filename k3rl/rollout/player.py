@@ -46,7 +46,7 @@ class Player:
         self._environment = runner.environments[episode.domain].for_task(episode.task)
         self._state: State | None = None
         self._data_before_turn: dict[str, Any] = {}
-        self._strikes = 0  # failures since the episode was last saved
+        self._strikes = self._furthest = 0  # failures since a save last got further; the tokens that it had
         self.journal, self.failure = Journal(), ""
 
     def take(self, completion: Completion) -> None:
@@ -88,6 +88,7 @@ class Player:
         allowed, self.failure = self._runner.config.sandbox_retries, str(error)
         self._strikes += 1
         if self._strikes > allowed:
+            _log.warning("An episode of %s task %s is lost: %s", self.episode.domain, self.episode.task.id, error)
             self.episode.ending = Ending.LOST
             return False
         self.episode.retries += 1
@@ -166,7 +167,8 @@ class Player:
         except (SandboxError, SandboxDied) as error:
             _log.warning("A sandbox could not be saved, so its episode is kept as it was before: %s", error)
             return False
-        self._strikes = 0
+        if (tokens := self.episode.trajectory.generated_tokens) > self._furthest:
+            self._strikes, self._furthest = 0, tokens
         return True
 
     async def _save_earlier(self, folder: Path) -> None:
