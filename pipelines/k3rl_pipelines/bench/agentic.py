@@ -5,7 +5,7 @@ import dataclasses
 import math
 import random
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import cast
 
 import torch
@@ -26,7 +26,9 @@ PROBLEMS, SAMPLES, PAUSE_AT = 8, 8, 0.5
 TURNS, TURNS_SIGMA, MOST_TURNS = 4, 1.0, 64  # an episode's length is log-normal around this median
 LATENCY, LATENCY_SIGMA = 0.05, 1.5  # and so is a tool call's, in seconds
 VOCABULARY, TURN_TOKENS, RESULT_TOKENS = 512, 16, 16  # a turn's is a mean
-SECONDS = 45  # each side runs whole steps until this has passed
+# Each side runs whole steps for so many seconds. The warm-up is not timed: in it, partial rollouts build up the
+# episodes in flight, whose tokens would otherwise be paid for and never counted.
+WARM_UP, SECONDS = 10, 50
 
 
 class RandomChat:
@@ -59,6 +61,13 @@ class _Waits(Environment):
         return state.task.data["score"]
 
 
+def _steps_for(training: Iterator[Figures], least: float) -> tuple[list[Figures], float]:
+    started, steps = time.perf_counter(), []
+    while (seconds := time.perf_counter() - started) < least:
+        steps.append(next(training))
+    return steps, seconds
+
+
 def _side(pause_at: float, latency: float) -> Figures:
     def problem(n: int) -> Group:
         rng, group = random.Random(n), []
@@ -82,11 +91,9 @@ def _side(pause_at: float, latency: float) -> Figures:
         engine, cast(ChatFormat, RandomChat(TURN_TOKENS, RESULT_TOKENS)), {"bench": _Waits()}, rollout, Sandboxes()
     )
     config = PolicyConfig(steps=10**6, problems=PROBLEMS, samples=SAMPLES, pause_at=pause_at, skip_zero_advantage=False)
-    started, steps = time.perf_counter(), []
-    for metrics in train_policy(model, runner, problem, advantages, config):
-        steps.append(metrics)
-        if (seconds := time.perf_counter() - started) > SECONDS:
-            break
+    training = train_policy(model, runner, problem, advantages, config)
+    _steps_for(training, WARM_UP)
+    steps, seconds = _steps_for(training, SECONDS)
     totals = "loss_tokens", "stale_tokens", "episodes", "paused", "rollout_seconds", "update_seconds"
     figures = {name: sum(step[name] for step in steps) for name in totals}
     return {"tokens_per_second": figures["loss_tokens"] / seconds, "steps": len(steps)} | figures
