@@ -4,7 +4,7 @@ import json
 import os
 import shutil
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -43,6 +43,11 @@ def atomic(path: Path) -> Iterator[Path]:
 def write_json(path: Path, value: Any) -> None:
     with atomic(path) as scratch:
         scratch.write_text(json.dumps(value, indent=1) + "\n")
+
+
+def write_lines(path: Path, rows: Iterable[dict[str, Any]]) -> None:
+    with atomic(path) as scratch, scratch.open("w") as file:
+        file.writelines(json.dumps(row) + "\n" for row in rows)
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -5,7 +5,6 @@ import json
 import os
 import random
 from collections import Counter
-from collections.abc import Iterable
 from dataclasses import asdict
 from itertools import islice
 from pathlib import Path
@@ -15,7 +14,7 @@ from typing import Any
 from k3rl.chat import Effort
 from k3rl.env import Task
 from k3rl.errors import InputError, RunError
-from k3rl.files import atomic, write_json
+from k3rl.files import write_json, write_lines
 from k3rl.rollout import Ending, Episode, Runner
 from k3rl.seeds import derive
 from k3rl_envs.concepts.corpus import Corpus
@@ -34,11 +33,6 @@ def check_writable(path: Path, *inputs: Path | None) -> None:
         raise InputError(f"{path} cannot be written. Name a file in a folder that you may write to.")
     if any(other and other.resolve() == path.resolve() for other in inputs):
         raise InputError(f"{path} is named twice, and would be overwritten. Name another file.")
-
-
-def _write_rows(path: Path, rows: Iterable[Row]) -> None:
-    with atomic(path) as scratch, scratch.open("w") as file:
-        file.writelines(json.dumps(row) + "\n" for row in rows)
 
 
 def _play(
@@ -67,7 +61,7 @@ def collect(
     if not passed:
         told = ", ".join(f"{n} {ending}" for ending, n in endings.items())
         raise RunError(f"No episode passed its verifier ({told}), so {out} was not written.")
-    _write_rows(out, (row for contexts in kept for row in contexts))
+    write_lines(out, (row for contexts in kept for row in contexts))
     counts |= {"passed": len(passed), "duplicates": len(passed) - len(kept), "conversations": sum(map(len, kept))}
     return counts | {"tasks_solved": sum(any(episode.success for episode in group) for group in groups)}
 
@@ -82,7 +76,7 @@ def write_tasks(
     rows, counts = asyncio.run(write_questions(writer, corpus, graph, count, rng))
     if not rows:
         raise RunError(f"The writer wrote no usable question: {dict(counts)}.")
-    _write_rows(out.with_suffix(".all.jsonl"), rows)
+    write_lines(out.with_suffix(".all.jsonl"), rows)
     return rows, {"passages": len(corpus.passages), "concepts": len(graph), **counts}
 
 
@@ -94,7 +88,7 @@ def filter_tasks(
     tasks = [Task(row["question"], {"answer": row["answer"]}) for row in rows]
     groups = _play(solver, "math", tasks, samples, "max", seed, 1.0)
     rates = [fmean(episode.success for episode in group) for group in groups]
-    _write_rows(everything, rows := [row | {"pass_rate": rate} for row, rate in zip(rows, rates)])
+    write_lines(everything, rows := [row | {"pass_rate": rate} for row, rate in zip(rows, rates)])
     counts = {"too_hard": sum(rate < least for rate in rates), "too_easy": sum(rate > most for rate in rates)}
     if not (kept := [row for row, rate in zip(rows, rates) if least <= rate <= most]):
         raise RunError(f"No question has a pass rate from {least} to {most}: {counts}. All are in {everything}.")
@@ -107,7 +101,7 @@ def save_tasks(rows: list[Row], out: Path, held_out: Path | None) -> dict[str, i
     apart = set(passages[: max(1, len(passages) // 8)] if held_out else [])
     if len(apart) == len(passages):
         raise RunError(f"All questions rest on one passage, so none can be held out. See {out.stem}.all.jsonl.")
-    _write_rows(out, training := [row for row in rows if row["passage"] not in apart])
+    write_lines(out, training := [row for row in rows if row["passage"] not in apart])
     if held_out:
-        _write_rows(held_out, [row for row in rows if row["passage"] in apart])
+        write_lines(held_out, [row for row in rows if row["passage"] in apart])
     return {"kept": len(training), "held_out": len(rows) - len(training)}

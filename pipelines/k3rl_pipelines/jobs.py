@@ -16,7 +16,7 @@ from k3rl.chat import EFFORTS, Conversation, Effort, load_chat, render
 from k3rl.data.conversations import read_conversations
 from k3rl.env import Task
 from k3rl.errors import RunError
-from k3rl.files import atomic
+from k3rl.files import write_lines
 from k3rl.model.base import LanguageModel
 from k3rl.model.store import save_model
 from k3rl.rollout import Episode, Runner
@@ -38,11 +38,6 @@ from k3rl_teachers.pool import TeacherPool
 _log = logging.getLogger(__name__)
 _CONVERSATIONS = "synth/conversations.jsonl"
 Result = dict[str, Any]
-
-
-def _write_lines(path: Path, rows: Iterable[dict[str, Any]]) -> None:
-    with atomic(path) as scratch, scratch.open("w") as file:
-        file.writelines(json.dumps(row) + "\n" for row in rows)
 
 
 def _read_lines(path: Path) -> list[dict[str, Any]]:
@@ -110,7 +105,7 @@ class Worker:
             self._check_yield(kept, planned)
             conversations = [conversation for *_, contexts in passed for conversation in contexts]
             conversations += read_conversations(recipe.synth.extra_path) if recipe.synth.extra_path else []
-            _write_lines(self.run.path / _CONVERSATIONS, map(Conversation.to_json, conversations))
+            write_lines(self.run.path / _CONVERSATIONS, map(Conversation.to_json, conversations))
             if recipe.model.path is None:
                 save_model(bench.new_model(conversations), self.run.model("synth"), training_state=True)
         return {"tried": {name: len(episodes) for name, episodes in planned.items()}, "kept": kept}
@@ -150,7 +145,7 @@ class Worker:
         count = self._counter(config.problems * config.samples)
         pool = measure_budgets(runner, domain, config, self.recipe.seed, count)
         rows = ({"task": asdict(task), "base": base, "usual": usual} for task, base, usual in pool)
-        _write_lines(self.run.path / self._job / "problems.jsonl", rows)
+        write_lines(self.run.path / self._job / "problems.jsonl", rows)
         return {}
 
     def expert(self, domain: str, effort: Effort) -> Expert:
@@ -202,7 +197,7 @@ class Worker:
             | {"text": "\n\n".join(chat.decode(segment.tokens) for segment in e.trajectory.segments)}
             for e in everything
         )
-        _write_lines(self.run.path / self._job / "episodes.jsonl", rows)
+        write_lines(self.run.path / self._job / "episodes.jsonl", rows)
         return {"cells": {f"{domain}/{effort}": evaluation.summarize(episodes) for effort, episodes in cells.items()}}
 
     def _export(self) -> Result:

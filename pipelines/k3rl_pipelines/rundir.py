@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from k3rl.errors import InputError
-from k3rl.files import atomic, read_json, write_json
+from k3rl.files import read_json, write_json, write_lines
 from k3rl.train import checkpoint
 from k3rl_pipelines.recipe import Recipe
 from k3rl_pipelines.stages import folders_shaped_by
@@ -59,8 +59,7 @@ class RunDirectory:
             (self.path / job).mkdir(parents=True)
             return 0
         steps = checkpoint.progress(latest).step
-        with atomic(self.metrics_file(job)) as scratch:
-            scratch.write_text("".join(json.dumps(row) + "\n" for row in self.metrics(job) if row["step"] <= steps))
+        write_lines(self.metrics_file(job), [row for row in self.metrics(job) if row["step"] <= steps])
         return steps
 
     def finish(self, job: str, result: dict[str, Any]) -> None:
