@@ -1,8 +1,10 @@
 """What an episode leaves behind, in tokens. It only grows: sampled text is never tokenised again."""
 
+import base64
 from bisect import bisect_left
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 
 @dataclass
@@ -11,12 +13,15 @@ class Segment:
 
     `logprobs` and `versions` have an entry for each sampled token, in order: the sampler's
     log-probability, and the number of updates that the sampling policy had had.
+    With routing replay, `routes` has an entry for each token that the sampler read, from the first:
+    the experts that it chose, as int16 [routed layers, k].
     """
 
     tokens: list[int] = field(default_factory=list)
     loss_mask: list[bool] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     versions: list[int] = field(default_factory=list)
+    routes: list[bytes] = field(default_factory=list)
 
     def add(self, tokens: Sequence[int], loss: bool = False) -> None:
         self.tokens += tokens
@@ -32,11 +37,19 @@ class Segment:
         if not (stale := bisect_left(self.versions, version)):
             return self
         cut = [place for place, loss in enumerate(self.loss_mask) if loss][stale - 1] + 1
-        return Segment(self.tokens, [False] * cut + self.loss_mask[cut:], self.logprobs[stale:], self.versions[stale:])
+        mask = [False] * cut + self.loss_mask[cut:]
+        return replace(self, loss_mask=mask, logprobs=self.logprobs[stale:], versions=self.versions[stale:])
 
     @property
     def loss_tokens(self) -> int:
         return sum(self.loss_mask)
+
+    def to_json(self) -> dict[str, Any]:
+        return vars(self) | {"routes": [base64.b64encode(route).decode() for route in self.routes]}
+
+    @classmethod
+    def from_json(cls, row: dict[str, Any]) -> "Segment":
+        return cls(**row | {"routes": list(map(base64.b64decode, row.get("routes", [])))})
 
 
 @dataclass

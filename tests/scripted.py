@@ -44,6 +44,9 @@ class ScriptedEngine:
     def release(self, key):
         pass
 
+    def sleep(self):
+        pass
+
     def weights_changed(self, version):
         self.version = version
 

@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from k3rl.engine.interface import Completion, EngineConfig, Finish, Request
+from k3rl.engine.config import EngineConfig
+from k3rl.engine.interface import Completion, Finish, Request
 from k3rl.engine.sampling import sample, uniforms
 from k3rl.model.base import LanguageModel
 from k3rl.model.decoding import Decoding
@@ -50,6 +51,9 @@ class BuiltinEngine:
 
     def release(self, key: int) -> None:
         self._between_turns.pop(key, None)
+
+    def sleep(self) -> None:
+        self.weights_changed(self._version)
 
     def weights_changed(self, version: int) -> None:
         if self._running:

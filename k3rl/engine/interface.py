@@ -5,19 +5,10 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Protocol
 
-from pydantic import Field
-
-from k3rl.settings import Settings
-
-
-class EngineConfig(Settings):
-    max_sequences: int = Field(default=64, ge=1)  # decoded together
-    prefill_tokens: int = Field(default=2048, ge=1)  # in one forward pass
-
 
 @dataclass(frozen=True)
 class Request:
-    """`key` names a conversation: a later request with that key may reuse what the engine remembers of it."""
+    """`key` names a conversation. A later request with that key is likely to begin with this one's tokens."""
 
     key: int
     tokens: Sequence[int]
@@ -25,6 +16,9 @@ class Request:
     stop_tokens: frozenset[int] = frozenset()
     temperature: float = 1.0  # 0 is greedy
     seed: int = 0
+    kind: str = "rollout"  # its class, which `EngineConfig.shares` may give a budget
+    adapter: str | None = None  # one of the model's LoRA adapters, if not the active one
+    routed: int = 0  # leading tokens whose routes the caller already has
 
 
 class Finish(StrEnum):
@@ -35,16 +29,22 @@ class Finish(StrEnum):
 
 @dataclass
 class Completion:
-    """`logprobs` are those of the distribution that was sampled, so temperature is in them."""
+    """`logprobs` are those of the distribution that was sampled, so temperature is in them.
+
+    With routing replay, `routes` continues `Segment.routes` from the request's `routed` to the last token but one.
+    """
 
     key: int
     tokens: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     versions: list[int] = field(default_factory=list)
     finish: Finish = Finish.LENGTH
+    routes: list[bytes] = field(default_factory=list)
 
 
 class Engine(Protocol):
+    """It samples from the model that it was made for. Members of a team all call `sleep` and `weights_changed`."""
+
     @property
     def busy(self) -> bool:
         """Whether any request is unfinished."""
@@ -60,5 +60,8 @@ class Engine(Protocol):
     def release(self, key: int) -> None:
         """Forget a conversation that has ended."""
 
+    def sleep(self) -> None:
+        """Leave the device's memory to the trainer until `weights_changed`. No request may be unfinished."""
+
     def weights_changed(self, version: int) -> None:
-        """Drop what earlier weights computed, and mark new tokens with `version`."""
+        """Take the model's present weights, drop what earlier ones computed, and mark new tokens with `version`."""

@@ -1,6 +1,7 @@
 """The small interface that the trainer and the engine need of any model."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -20,6 +21,8 @@ class LanguageModel(nn.Module, ABC):
 
     #: The checkpoint's other files (tokenizer, chat template, licence), written back by `save`.
     side_files: dict[str, bytes]
+    #: The folder that it was loaded from, if any. Under an unmerged adapter, that is the base's.
+    folder: Path | None = None
     #: The longest sequence that the model can read.
     context_length: int
 
@@ -35,6 +38,10 @@ class LanguageModel(nn.Module, ABC):
     @abstractmethod
     def save(self, folder: Path, training_state: bool) -> None:
         """Write the weights and configuration into the existing, empty `folder`."""
+
+    @abstractmethod
+    def stored_tensors(self) -> Iterator[tuple[str, Tensor]]:
+        """The whole weights under their checkpoint names, one at a time. Quantised experts come packed."""
 
     @abstractmethod
     def muon_blocks(self) -> dict[Tensor, int]:

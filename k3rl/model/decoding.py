@@ -71,6 +71,9 @@ class Decoding:
         beyond = torch.arange(max(self.lengths), device=self.device) > self.positions.view(-1, 1, 1, 1)
         self._mask = torch.where(beyond, -torch.inf, 0.0)
 
+    def route(self, layer: int, chosen: Tensor) -> Tensor:
+        return chosen
+
     def convolve(self, layer: int, x: Tensor, taps: Tensor) -> Tensor:
         recent = self._states[layer, "conv"][: len(x)]
         window = torch.cat([recent, x[:, None]], 1)

@@ -1,5 +1,6 @@
 """Hugging Face causal LMs, run by transformers' own modules."""
 
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -77,6 +78,9 @@ class PackedModel(LanguageModel):
         self.inner.save_pretrained(folder, state_dict=state)
         self.inner.config.dtype = dtype
         self.inner.config.save_pretrained(folder)
+
+    def stored_tensors(self) -> Iterator[tuple[str, Tensor]]:
+        return ((name, weight.detach()) for name, weight in self.inner.named_parameters())
 
     def _projections(self) -> dict[str, Any]:
         head = self.inner.get_output_embeddings()

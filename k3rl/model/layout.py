@@ -50,6 +50,9 @@ class Layout(Protocol):
     def recall(self, layer: int, entries: Tensor) -> list[Tensor]:
         """Remember `entries` [tokens, heads, width]; return all of each sequence's, old and new."""
 
+    def route(self, layer: int, chosen: Tensor) -> Tensor:
+        """The experts [tokens, k] to use, given the router's choice. `layer` counts only routed layers."""
+
 
 def sum_taps(inputs: Sequence[Tensor], taps: Tensor) -> Tensor:
     """sum_i inputs[i] * taps[i], in one order for every layout."""
@@ -92,6 +95,7 @@ class Packed:
     """Sequences end to end with no padding. Each may continue from a `Memory`, and gradients flow into it.
 
     With `remember`, `memories` holds each sequence's memory after the forward pass.
+    `routes` [tokens, routed layers * k] are experts to use instead of the routers' choice, except where negative.
     """
 
     def __init__(
@@ -100,8 +104,9 @@ class Packed:
         device: torch.device,
         past: Sequence[Memory] | None = None,
         remember: bool = False,
+        routes: Tensor | None = None,
     ) -> None:
-        self.lengths, self.device = list(lengths), device
+        self.lengths, self.device, self.routes = list(lengths), device, routes
         self.past = list(past or [Memory()] * len(lengths))
         self.memories = [Memory(p.length + n) for p, n in zip(self.past, lengths)] if remember else []
 
@@ -113,6 +118,12 @@ class Packed:
     @cached_property
     def sequence_of_token(self) -> Tensor:
         return torch.repeat_interleave(torch.tensor(self.lengths)).to(self.device)
+
+    def route(self, layer: int, chosen: Tensor) -> Tensor:
+        if self.routes is None:
+            return chosen
+        replayed = self.routes.unflatten(1, (-1, chosen.shape[1]))[:, layer]
+        return torch.where(replayed < 0, chosen, replayed)
 
     def convolve(self, layer: int, x: Tensor, taps: Tensor) -> Tensor:
         key, reach = (layer, "conv"), len(taps) - 1

@@ -8,7 +8,7 @@ from typing import Any
 import peft
 import torch
 from safetensors.torch import save_file
-from torch import nn
+from torch import Tensor, nn
 
 from k3rl.errors import InputError
 from k3rl.model.base import LanguageModel
@@ -62,10 +62,15 @@ def select_adapter(model: LanguageModel, name: str) -> None:
         layer.set_adapter(name)
 
 
+def adapter_tensors(model: LanguageModel) -> dict[str, Tensor]:
+    """The trainable adapter's whole factors, under the names of peft's files."""
+    state = peft.get_peft_model_state_dict(_host(model), save_embedding_layers=False)
+    return {_PREFIX + key: x.contiguous() for key, x in state.items()}
+
+
 def save_adapter(model: LanguageModel, folder: Path, base: str) -> None:
     """`base` is the base model's Hub name or folder; a relative one is relative to the adapter."""
-    state = peft.get_peft_model_state_dict(_host(model), save_embedding_layers=False)
-    save_file({_PREFIX + key: x.contiguous() for key, x in state.items()}, folder / _WEIGHTS, {"format": "pt"})
+    save_file(adapter_tensors(model), folder / _WEIGHTS, {"format": "pt"})
     config = replace(_host(model).peft_config["default"], base_model_name_or_path=base, inference_mode=True)
     config.save_pretrained(str(folder))
 

@@ -55,7 +55,7 @@ def load_model(
         from k3rl.model import huggingface
 
         model = huggingface.load(folder, dtype, torch.device(device), trust_remote_code)
-    model.side_files = _side_files(folder)
+    model.folder, model.side_files = folder, _side_files(folder)
     return model
 
 

@@ -97,7 +97,7 @@ class Episode:
     def to_json(self) -> dict[str, Any]:
         parts: dict[str, Any] = {"task": asdict(self.task), "conversation": self.conversation.to_json()}
         parts["earlier"] = [conversation.to_json() for conversation in self.earlier]
-        return vars(self) | parts | {"trajectory": [vars(segment) for segment in self.trajectory.segments]}
+        return vars(self) | parts | {"trajectory": list(map(Segment.to_json, self.trajectory.segments))}
 
     @classmethod
     def from_json(cls, row: dict[str, Any]) -> Self:
@@ -105,7 +105,7 @@ class Episode:
             "task": Task(**row["task"]),
             "conversation": Conversation.from_json(row["conversation"]),
             "earlier": list(map(Conversation.from_json, row["earlier"])),
-            "trajectory": Trajectory([Segment(**segment) for segment in row["trajectory"]]),
+            "trajectory": Trajectory(list(map(Segment.from_json, row["trajectory"]))),
             "ending": row["ending"] and Ending(row["ending"]),
         }
         return cls(**row | parts)

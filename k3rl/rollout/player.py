@@ -51,6 +51,7 @@ class Player:
 
     def take(self, completion: Completion) -> None:
         self.episode.trajectory.current.add_sampled(completion.tokens, completion.logprobs, completion.versions)
+        self.episode.trajectory.current.routes += completion.routes
         self.episode.unanswered += len(completion.tokens)
 
     async def advance(self) -> Request | None:
@@ -126,7 +127,8 @@ class Player:
         if not episode.ending and room > 0:
             # Draws depend on the seed and the position, so each further context needs a seed of its own.
             seed = derive(episode.seed, len(episode.earlier)) if episode.earlier else episode.seed
-            return Request(self.key, tuple(segment.tokens), room, chat.stop_tokens, self._temperature, seed)
+            settings = room, chat.stop_tokens, self._temperature, seed
+            return Request(self.key, tuple(segment.tokens), *settings, kind=episode.domain, routed=len(segment.routes))
         if not episode.ending:
             episode.ending = Ending.TRUNCATED
             if episode.unanswered:

@@ -15,6 +15,7 @@ from k3rl.rollout import Ending, Episode, Group, PartialRollouts, Runner, Schedu
 from k3rl.team import SOLO, Team
 from k3rl.train import checkpoint, scoring
 from k3rl.train.checkpoint import EPISODES, Checkpoints, Progress
+from k3rl.train.divergence import divergence
 from k3rl.train.objective import ObjectiveConfig, policy_objective
 from k3rl.train.trainer import Metrics, Trainer, TrainerConfig
 from k3rl.trajectory import Segment
@@ -33,6 +34,7 @@ class PolicyConfig(TrainerConfig):
     temperature: float = Field(default=1.0, gt=0)
     objective: ObjectiveConfig = ObjectiveConfig()
     skip_zero_advantage: bool = True
+    max_divergence: float = Field(default=0.1, gt=0)  # KL of the trainer from the sampler, in nats a token
 
 
 def sampled_segments(groups: list[Group]) -> list[Segment]:
@@ -82,6 +84,7 @@ def train_policy(
             while not all(team.gather([rollouts.play(config.pause_at, deadline())])):
                 save(step, in_step=True)
             scheduler.pause()
+            runner.engine.sleep()
             played, finished = time.perf_counter(), rollouts.take_complete()
 
             rank(finished)
@@ -148,6 +151,5 @@ def _update(
         scores = scoring.score(trainer.model, chosen, config.temperature, config.micro_batch_tokens)
         current, metrics = torch.cat([torch.empty(0), *scores]), {}
     fresh = torch.tensor([version == step for segment in chosen for version in segment.versions], dtype=torch.bool)
-    if len(gap := torch.cat(team.gather([(current - sampler)[fresh].abs()]))):
-        metrics |= {"logprob_gap_mean": gap.mean().item(), "logprob_gap_max": gap.max().item()}
+    metrics |= divergence(torch.cat(team.gather([(current - sampler)[fresh]])), config.max_divergence, step)
     return metrics | {"updated": float(any_gain > 0), "loss_tokens": tokens, "stale_tokens": all_tokens - tokens}

@@ -56,7 +56,11 @@ class Worker:
         self._team, self._job = self._whole_team if job.team else SOLO, job.name
         kept = self.run.metrics(job.name)  # of the steps before a checkpoint, whose time counts too
         started = time.time() - sum(row.get("rollout_seconds", 0) + row.get("update_seconds", 0) for row in kept)
-        result = getattr(self, f"_{job.stage}")(*job.arguments)
+        self.bench.team = self._team
+        try:
+            result = getattr(self, f"_{job.stage}")(*job.arguments)
+        finally:
+            self.bench.engines.close()
         return {"started": started, "seconds": time.time() - started, "steps": 0} | result
 
     def _record(self, total: int, metrics: Metrics) -> None:

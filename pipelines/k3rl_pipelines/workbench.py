@@ -10,7 +10,6 @@ import torch
 
 from k3rl.chat import ChatFormat, Conversation
 from k3rl.chat.store import train_chat
-from k3rl.engine import BuiltinEngine
 from k3rl.env import Environment
 from k3rl.files import atomic
 from k3rl.model.base import LanguageModel
@@ -19,7 +18,9 @@ from k3rl.model.locate import adapter_base
 from k3rl.model.store import has_adapter, load_model, save_model
 from k3rl.rollout import Runner
 from k3rl.seeds import derive
+from k3rl.team import SOLO, Team
 from k3rl_envs.registry import load_domain
+from k3rl_pipelines.engines import Engines
 from k3rl_pipelines.recipe import Recipe
 from k3rl_sandbox import Sandboxes
 from k3rl_sandbox.pool import Call
@@ -29,6 +30,8 @@ class Workbench:
     def __init__(self, recipe: Recipe, pool: Call | None = None) -> None:
         self.recipe, self.device = recipe, torch.device(recipe.placement.device)
         self.sandboxes = Sandboxes(recipe.sandbox, pool)
+        self.engines = Engines(recipe)
+        self.team: Team = SOLO  # of the job in hand
         self._dtype = getattr(torch, recipe.model.dtype)
 
     @cached_property
@@ -93,5 +96,5 @@ class Workbench:
         recipe = self.recipe
         context = min(recipe.rollout.max_context, model.context_length)
         config = recipe.rollout.model_copy(update={"max_context": context})
-        engine = BuiltinEngine(model, recipe.engine)
+        engine = self.engines.open(model, self.team)
         return Runner(engine, chat, self.environments, config, self.sandboxes, recipe.deterministic)

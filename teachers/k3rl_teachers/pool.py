@@ -1,6 +1,7 @@
 """The teachers, waiting in host memory. One at a time visits the accelerator."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -35,6 +36,7 @@ class TeacherPool:
     def score(self, name: str, segments: Sequence[Segment], temperature: float, limit: int) -> list[Tensor]:
         """The teacher's log-probabilities of the student's own token ids, `limit` tokens at a time."""
         model, adapter = self._teachers[name]
+        segments = [replace(segment, routes=[]) for segment in segments]  # a teacher chooses its own experts
         if adapter:
             from k3rl.model import lora
 

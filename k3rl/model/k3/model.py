@@ -1,5 +1,6 @@
 """K3's layers and their stack. Attribute names are the release's tensor names."""
 
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -30,7 +31,7 @@ class Layer(nn.Module):
         self.mlp_res_norm, self.mlp_res_proj = RMSNorm(hidden, eps), Linear(hidden, 1)
         self.post_attention_layernorm = RMSNorm(hidden, eps)
         if self.is_moe:
-            self.block_sparse_moe = LatentMoE(config, packed)
+            self.block_sparse_moe = LatentMoE(config, index, packed)
         else:
             self.mlp = MLP(hidden, config.dense_width, config.situ)
 
@@ -39,9 +40,8 @@ class Layer(nn.Module):
         x = mix(stream, self.self_attention_res_norm, self.self_attention_res_proj)
         attended = self.self_attn(self.input_layernorm(x), layout)
         blocks, partial = (stream, attended) if self.starts_block else (stream[:-1], stream[-1] + attended)
-        x = mix([*blocks, partial], self.mlp_res_norm, self.mlp_res_proj)
-        feed_forward = self.block_sparse_moe if self.is_moe else self.mlp
-        return [*blocks, partial + feed_forward(self.post_attention_layernorm(x))]
+        x = self.post_attention_layernorm(mix([*blocks, partial], self.mlp_res_norm, self.mlp_res_proj))
+        return [*blocks, partial + (self.block_sparse_moe(x, layout) if self.is_moe else self.mlp(x))]
 
 
 class Stack(nn.Module):
@@ -93,6 +93,9 @@ class K3Model(LanguageModel):
 
     def save(self, folder: Path, training_state: bool) -> None:
         release.write(self, self.origin, folder, training_state)
+
+    def stored_tensors(self) -> Iterator[tuple[str, Tensor]]:
+        return release.named_tensors(self)
 
     @torch.no_grad()
     def randomize(self, seed: int) -> Self:

@@ -1,5 +1,7 @@
 """Stable LatentMoE: routed experts in a narrow latent space, beside shared experts at full width."""
 
+from functools import partial
+
 import torch
 from torch import Tensor, nn
 
@@ -7,6 +9,7 @@ import k3rl_kernels as kernels
 from k3rl.model.k3.blocks import MLP, Linear, RMSNorm
 from k3rl.model.k3.config import K3Config
 from k3rl.model.k3.router import Router
+from k3rl.model.layout import Layout
 from k3rl_kernels import MXFP4, Quantized
 
 
@@ -75,8 +78,9 @@ class Experts(nn.Module):
 
 
 class LatentMoE(nn.Module):
-    def __init__(self, config: K3Config, packed: bool) -> None:
+    def __init__(self, config: K3Config, layer: int, packed: bool) -> None:
         super().__init__()
+        self.number = sum(map(config.is_moe, range(layer)))  # among the routed layers
         self.gate = Router(config)
         self.routed_expert_down_proj = Linear(config.hidden, config.latent)
         self.experts = Experts(config, packed)
@@ -85,7 +89,7 @@ class LatentMoE(nn.Module):
         shared_width = config.shared_experts * config.expert_width
         self.shared_experts = MLP(config.hidden, shared_width, config.situ) if shared_width else None
 
-    def forward(self, x: Tensor) -> Tensor:
-        routed = self.experts(self.routed_expert_down_proj(x), *self.gate(x))
+    def forward(self, x: Tensor, layout: Layout) -> Tensor:
+        routed = self.experts(self.routed_expert_down_proj(x), *self.gate(x, partial(layout.route, self.number)))
         out = self.routed_expert_up_proj(self.routed_expert_norm(routed))
         return out if self.shared_experts is None else out + self.shared_experts(x)

@@ -1,5 +1,7 @@
 """The sigmoid router, and Quantile Balancing, which sets its bias without an auxiliary loss."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor, nn
 
@@ -45,10 +47,10 @@ class Router(nn.Module):
         #: While the trainer balances: the step's margin histogram so far.
         self.histogram: Tensor | None = None
 
-    def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """[tokens, hidden] -> the chosen experts and their weights, both [tokens, k]."""
+    def forward(self, x: Tensor, route: Callable[[Tensor], Tensor] = lambda chosen: chosen) -> tuple[Tensor, Tensor]:
+        """[tokens, hidden] -> the chosen experts and their weights, both [tokens, k]. `route` has the last word."""
         scores = torch.sigmoid(x.float() @ self.weight.T)
-        chosen = (scores.detach() + self.e_score_correction_bias).topk(self.k).indices
+        chosen = route((scores.detach() + self.e_score_correction_bias).topk(self.k).indices)
         if self.histogram is not None:
             self.histogram += margin_histogram(scores.detach(), self.e_score_correction_bias, self.k)
         weights = scores.gather(1, chosen)

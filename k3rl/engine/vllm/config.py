@@ -1,0 +1,12 @@
+"""The recipe's `engine.vllm` section."""
+
+from pydantic import Field
+
+from k3rl.settings import Settings
+
+
+class VllmConfig(Settings):
+    python: str | None = None  # the interpreter of an environment that has vLLM; by default, this one
+    tensor_parallel: int = Field(default=1, ge=1)  # GPUs of one engine
+    expert_parallel: bool = False  # spread whole experts over those GPUs
+    memory_fraction: float = Field(default=0.85, gt=0, le=1)  # of each GPU, while awake
