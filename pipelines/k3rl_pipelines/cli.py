@@ -23,7 +23,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 Verifier = StrEnum("Verifier", ["math", "code"])
-Benchmark = StrEnum("Benchmark", ["rl", "sft", "kda", "qat", "agentic", "kernels"])
+Benchmark = StrEnum("Benchmark", ["rl", "sft", "decode", "kda", "qat", "agentic", "kernels"])
 
 
 @app.command()
