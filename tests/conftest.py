@@ -13,6 +13,14 @@ settings.register_profile("quick", deadline=None, derandomize=True, max_examples
 settings.load_profile("quick")
 
 
+def pytest_collection_modifyitems(items):
+    if os.getenv("K3RL_TEST_ALL") != "1":
+        for item in items:
+            slow = item.get_closest_marker("slow")
+            if slow and not any(part in item.name for part in slow.kwargs.get("but", ())):
+                item.add_marker(pytest.mark.skip(reason="slow: set K3RL_TEST_ALL=1"))
+
+
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)

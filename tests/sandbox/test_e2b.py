@@ -21,8 +21,6 @@ from k3rl_sandbox import Result, SandboxError, SandboxUnavailable
 from k3rl_sandbox.e2b import api, envd
 from k3rl_sandbox.vm import warm
 
-EVERYTHING = os.getenv("K3RL_TEST_ALL") == "1"
-slow = pytest.mark.skipif(not EVERYTHING, reason="set K3RL_TEST_ALL=1")
 START = "POST /process.Process/Start"
 
 
@@ -72,14 +70,9 @@ async def until(condition):
             await asyncio.sleep(0.05)
 
 
+@pytest.mark.slow(but=("streams_and_exit_code", "reattached_by_its_id"))
 class TestConformance(MachineConformance):
     host = "10.0.2.2"
-    quick = ("streams_and_exit_code", "reattached_by_its_id")
-
-    @pytest.fixture(autouse=True)
-    def _chosen(self, request):
-        if not (EVERYTHING or any(part in request.node.name for part in self.quick)):
-            pytest.skip("set K3RL_TEST_ALL=1")
 
 
 class TestService:
@@ -133,7 +126,7 @@ class TestService:
         with pytest.raises(SandboxError, match="cannot restore the snapshot"):
             await k3rl_sandbox.restore(tmp_path)
 
-    @slow
+    @pytest.mark.slow
     @in_sandbox
     async def test_a_killed_owner_leaves_nothing(self, box, server, opened):
         script = f"""if True:
@@ -158,14 +151,14 @@ class TestService:
         opened.append(await k3rl_sandbox.start("e2b"))
         assert [name for name, machine in server.machines.items() if machine.state == "paused"] == [mine]
 
-    @slow
+    @pytest.mark.slow
     @in_sandbox
     async def test_the_memory_limit_is_the_clients_and_not_the_machines(self, box, opened):
         opened.append(small := await k3rl_sandbox.start("e2b", limits=LIMITS | {"memory_mib": 32}))
         hog = "dd if=/dev/zero of=/dev/null bs=48M count=1"
         assert [(await copy.run(hog)).exit_code for copy in (box, small)] == [0, 137]
 
-    @slow
+    @pytest.mark.slow
     @in_sandbox
     async def test_awkward_commands_end_with_a_result(self, box):
         assert (await box.run("sleep 100", timeout=0)).timed_out
@@ -182,7 +175,7 @@ class TestService:
         with pytest.raises(PermissionError):
             await box.read("/proc/kmsg")
 
-    @slow
+    @pytest.mark.slow
     @in_sandbox
     async def test_a_command_whose_result_is_gone_is_still_not_run_again(self, box):
         await box.run("echo x >> log", id="old")
