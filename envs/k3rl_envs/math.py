@@ -4,10 +4,11 @@ import asyncio
 import random
 import re
 from collections.abc import Iterator
-from pathlib import Path
 
 from k3rl.chat import Effort, Message
-from k3rl.data.qa import read_problems
+from k3rl.data.qa import Problem, iter_problems
+from k3rl.data.shelf import Shelf, shuffled
+from k3rl.data.sources import Data
 from k3rl.env import Environment, Split, State, Task
 from k3rl.seeds import derive
 from k3rl_envs.verifiers.math import gold_answer, verify_math
@@ -16,20 +17,26 @@ _CALCULATION = re.compile(r"<<(.*?)>>")  # GSM8K's calculator notes
 
 
 class Math(Environment):
-    """A training question that is also held out is left out of training."""
+    """A training question that is also held out is left out of training. The rows wait on disk."""
 
-    def __init__(self, train: Path | None, held_out: Path) -> None:
-        evaluation = read_problems(held_out)
-        training = read_problems(train) if train else []
-        questions = {problem.question for problem in evaluation}
-        fresh = [problem for problem in training if problem.question not in questions]
-        self.overlap = len(training) - len(fresh)
-        self._problems = {"train": fresh, "eval": evaluation}
+    def __init__(self, train: Data | None, held_out: Data) -> None:
+        self.overlap, evaluation = 0, Shelf(iter_problems(held_out))
+        training = self._fresh(train, {derive(problem.question) for problem in evaluation}) if train else ()
+        self._problems = {"train": Shelf(training), "eval": evaluation}
+
+    def _fresh(self, train: Data, held_out: set[int]) -> Iterator[Problem]:
+        for problem in iter_problems(train):
+            if derive(problem.question) in held_out:
+                self.overlap += 1
+            else:
+                yield problem
 
     def tasks(self, split: Split, seed: int) -> Iterator[Task]:
-        problems = self._problems[split]
-        for question, answer in random.Random(derive(split, seed)).sample(problems, len(problems)):
-            yield Task(question, {"answer": answer})
+        for question, answer, context in shuffled(self._problems[split], derive(split, seed)):
+            yield Task(question, {"answer": answer} | ({"context": list(map(list, context))} if context else {}))
+
+    async def reset(self, state: State) -> list[Message]:
+        return Problem(state.task.prompt, "", state.task.data.get("context", ())).messages()
 
     def demonstrate(self, task: Task, effort: Effort, rng: random.Random) -> list[Message] | None:
         """The row's worked solution: in full at max effort, then with less and less prose around its sums."""

@@ -12,6 +12,7 @@ from typing import Annotated, Any, Self, get_type_hints
 
 from pydantic import Field, StringConstraints, TypeAdapter, ValidationError, model_validator
 
+from k3rl.data.sources import Data
 from k3rl.env import Environment
 from k3rl.env.mixture import Mixture
 from k3rl.errors import InputError, suggest
@@ -41,10 +42,10 @@ Name = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9_-]+$")]
 
 
 class DataConfig(Settings):
-    """The question and answer files of the `math` environment."""
+    """The questions and answers of the `math` environment: each a path, or a section as `DataSource` has it."""
 
-    train: Path | None = None
-    eval: Path | None = None
+    train: Data | None = None
+    eval: Data | None = None
 
 
 class Source(Settings):

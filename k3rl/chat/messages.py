@@ -29,8 +29,9 @@ class Message:
 
     def __post_init__(self) -> None:
         """JSON and file names can hold half a character, which no tokenizer takes."""
-        if isinstance(self.content, str) and not self.content.isascii():
-            object.__setattr__(self, "content", self.content.encode(errors="replace").decode())
+        for name, text in ("content", self.content), ("reasoning", self.reasoning):
+            if isinstance(text, str) and not text.isascii():
+                object.__setattr__(self, name, text.encode(errors="replace").decode())
 
     def to_json(self) -> dict[str, Any]:
         """The message in OpenAI's layout."""
@@ -79,8 +80,8 @@ class ChatFormat(Protocol):
     def reply(self, message: Message) -> list[int]:
         """The tokens that an assistant generates to say `message`, the stop token last."""
 
-    def parse(self, tokens: Sequence[int]) -> Reply:
-        """The inverse of `reply`, for whatever a model sampled."""
+    def parse(self, tokens: Sequence[int], tools: Sequence[ToolSchema] = ()) -> Reply:
+        """The inverse of `reply`, for whatever a model sampled. `tools` type the arguments, if the format does not."""
 
     def decode(self, tokens: Sequence[int]) -> str: ...
 

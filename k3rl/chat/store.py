@@ -35,9 +35,14 @@ def load_chat(model: str | Path) -> ChatFormat:
 
     loader = PreTrainedTokenizerFast if is_k3(folder) else AutoTokenizer
     try:
-        return Template(loader.from_pretrained(folder, trust_remote_code=False))
+        tokenizer = loader.from_pretrained(folder, trust_remote_code=False)
     except (OSError, ValueError) as error:
         raise InputError(f"The tokenizer of {model} cannot be read: {error}") from None
+    if not hasattr(tokenizer, "backend_tokenizer"):
+        raise InputError(f"The tokenizer of {model} needs a tokenizer.json. Convert it with transformers.")
+    generation = folder / "generation_config.json"
+    stops = read_json(generation).get("eos_token_id") if generation.exists() else None
+    return Template(tokenizer, stops if isinstance(stops, list) else [])
 
 
 def _load_vocabulary(folder: Path) -> Vocabulary:

@@ -1,109 +1,125 @@
 """A Hugging Face model's own chat template, used so that sampled tokens are never rendered again."""
 
 import json
-import re
-from collections.abc import Sequence
+import logging
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from functools import cache
+from itertools import takewhile
 from typing import Any
 
-from k3rl.chat.messages import Conversation, Message, Reply, ToolCall
-from k3rl.chat.vocabulary import JsonVocabulary
-from k3rl.errors import InputError
+from k3rl.chat.calls import HERMES
+from k3rl.chat.habits import ANSWER, SAID, TOOLS, USER, Habits
+from k3rl.chat.messages import Conversation, Message, Reply, ToolCall, ToolSchema
 
-_MARK = "k3rl0reply0mark"
-_SHIELD = "\U0010fffd"  # a private-use character, put inside a special token's spelling to hide it
-_CALL = re.compile(r"\s*<tool_call>(.*?)</tool_call>", re.DOTALL)
+_log = logging.getLogger(__name__)
 _TOOLS_NOTE = (
     'You can call these tools:\n{}\nTo call one, write <tool_call>{{"name": ..., "arguments": {{...}}}}</tool_call>'
 )
 
 
+@cache
+def _warn_of_calls(model: str) -> None:
+    _log.warning("k3rl cannot read the tool calls of %s's template, so it asks for <tool_call> blocks of JSON.", model)
+
+
 class Template:
-    """Effort is a line of the system message. Tool calls are `<tool_call>` blocks of JSON."""
+    """Effort is a line of the system message. Without tools in the template, calls are `<tool_call>` blocks of JSON."""
 
-    def __init__(self, tokenizer: Any) -> None:
-        self._tokenizer = tokenizer
-        self._vocabulary = JsonVocabulary(tokenizer.backend_tokenizer.to_str())
-        self.decode = self._vocabulary.decode
-        names = sorted((name for name in self._vocabulary.special if name.strip()), key=len, reverse=True)
-        self._special = re.compile("(" + ("|".join(map(re.escape, names)) or "(?!)") + ")")
-        source = tokenizer.get_chat_template()
-        self._knows_tools, self._thinks = "<tool_call>" in source, "</think>" in source
-
-        self._exchange = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": _MARK}]
-        ending = self._special.search(self._render(self._exchange, cue=False).partition(_MARK)[2])
-        if ending is None:
-            raise InputError(f"The chat template of {tokenizer.name_or_path} ends a turn with no special token.")
-        self._before_stop, self._stop = ending.string[: ending.start()], ending[0]
-        self.stop_tokens = frozenset({self._vocabulary.special[self._stop], tokenizer.eos_token_id} - {None})
-        self._cue_opens_think = self._render(self._exchange[:1]).rstrip().endswith("<think>")
-        try:
-            with_system = self._render([{"role": "system", "content": _MARK}, self._exchange[0]])
-        except Exception:  # templates refuse a role by raising whatever they like
-            with_system = ""
-        self._knows_system = _MARK in with_system
+    def __init__(self, tokenizer: Any, more_stops: Iterable[int] = ()) -> None:
+        self._tokenizer, self._habits = tokenizer, (habits := Habits(tokenizer, more_stops))
+        self._controls, self._syntax = habits.controls, habits.syntax or HERMES
+        self._thinks, self._cue_opens_think = habits.thinks, habits.cue_opens_think
+        self.decode, self.stop_tokens = self._controls.decode, habits.stop_tokens
+        self._cue_tokens = self._controls.encode(habits.cue)
+        # Some templates open the words with a token of their own, which is not part of them.
+        self._lead = habits.head.removeprefix(habits.cue).strip() if habits.head.startswith(habits.cue) else ""
 
     def prompt(self, conversation: Conversation) -> list[int]:
-        notes = [m.content for m in conversation.messages if m.role == "system"]
-        if conversation.tools and not self._knows_tools:
-            notes.append(_TOOLS_NOTE.format(json.dumps(conversation.tools, ensure_ascii=False, sort_keys=True)))
-        system = self._shield("\n".join([*notes, f"Reasoning effort: {conversation.effort}"]))
-        rows = [self._row(m) for m in conversation.messages if m.role != "system"]
-        if self._knows_system:
-            rows.insert(0, {"role": "system", "content": system})
+        habits, tools = self._habits, conversation.tools
+        notes = [m.content for m in takewhile(lambda m: m.role == "system", conversation.messages)]
+        messages = conversation.messages[len(notes) :]
+        if tools and not habits.syntax:
+            notes.append(_TOOLS_NOTE.format(json.dumps(tools, ensure_ascii=False, sort_keys=True)))
+            if habits.has_tools:
+                _warn_of_calls(self._tokenizer.name_or_path)
+        system = "\n".join([*notes, f"Reasoning effort: {conversation.effort}"])
+        if habits.knows_system:
+            fitted = [Message("system", self._controls.shield(system)), *self._fit(messages)]
+        elif messages and messages[0].role == "user":
+            fitted = self._fit([Message("user", f"{system}\n\n{messages[0].content}"), *messages[1:]])
         else:
-            rows[0]["content"] = f"{system}\n\n{rows[0]['content']}"
-        tools = json.loads(self._shield(json.dumps(conversation.tools))) if self._knows_tools else None
-        return self._encode(self._render(rows, tools=tools or None))
+            fitted = self._fit([Message("user", system), *messages])
+        return self._controls.encode(habits.render(fitted, habits.syntax and self._controls.shield(tools), cue=True))
 
     def follow_up(self, messages: Sequence[Message]) -> list[int]:
         # Rendered after a stand-in exchange: a template may rewrite earlier turns, and those must stay as sampled.
-        text = self._render(self._exchange + [self._row(m) for m in messages])
-        return self._encode(self._stop + text.partition(_MARK)[2].partition(self._stop)[2])[1:]
+        habits, fitted, before = self._habits, self._fit(messages), ANSWER
+        if results := list(takewhile(lambda m: m.role == "tool", fitted)):
+            calls = [ToolCall(result.tool, {"key": SAID}) for result in results]
+            before = Message("assistant", tool_calls=calls if habits.several_calls else calls[:1])
+        text = habits.after([USER, before, *fitted], results and TOOLS, cue=True).partition(SAID)[2]
+        return self._controls.encode(text[habits.until_stop(text) :])[1:]
 
     def reply(self, message: Message) -> list[int]:
-        text = self._row(message)["content"]
-        if self._thinks:
-            opening = "" if self._cue_opens_think else "<think>\n"
-            text = f"{opening}{self._shield(message.reasoning)}\n</think>\n\n{text}"
-        elif message.reasoning:
-            text = f"{self._shield(message.reasoning)}\n{text}"
-        return self._encode(text + self._before_stop + self._stop)
+        habits, (fitted,) = self._habits, self._fit([message])
+        thought, tools = fitted.reasoning, TOOLS if fitted.tool_calls else None
+        if not habits.thinks and thought:
+            fitted, thought = replace(fitted, content=f"{thought}\n{fitted.content}", reasoning=""), ""
+        turn = habits.after([USER, fitted], tools)
+        if turn.startswith(habits.cue) and (habits.writes_thinking or not thought):
+            text = (turn := turn[len(habits.cue) :])[: habits.until_stop(turn)]
+        else:  # the template writes no thinking, even in the last turn, so it is written as such models sample it
+            text = habits.body(habits.after([USER, replace(fitted, reasoning="")], tools))
+            if thought or habits.cue_opens_think:
+                opening = "" if habits.cue_opens_think else f"{habits.think}\n"
+                text = f"{opening}{thought}\n{habits.end_think}\n\n{text}"
+        if tools and fitted.content and not habits.words_with_calls:
+            text = text.replace(self._syntax.opener, f"{fitted.content}\n{self._syntax.opener}", 1)
+        return self._continuation(text + (habits.call_stop if tools else habits.stop))
 
-    def parse(self, tokens: Sequence[int]) -> Reply:
-        text, thinking, reasoning = self.decode(tokens[:-1]), len(tokens), ""
-        if not tokens or tokens[-1] not in self.stop_tokens:
-            return Reply(None, thinking)
-        if self._thinks and "</think>" in text:
-            reasoning, _, text = text.partition("</think>")
-            thinking = len(self._vocabulary.encode(reasoning := reasoning.replace("<think>", "").strip()))
+    def parse(self, tokens: Sequence[int], tools: Sequence[ToolSchema] = ()) -> Reply:
+        habits, controls = self._habits, self._controls
+        ended = bool(tokens) and tokens[-1] in self.stop_tokens
+        text, thinking, reasoning = controls.spell(tokens[: len(tokens) - ended]), len(tokens), ""
+        if habits.thinks and (habits.cue_opens_think or text.lstrip().startswith(habits.think)):
+            reasoning, closed, text = text.partition(habits.end_think)
+            if not closed:
+                return Reply(None, thinking)
+            reasoning = reasoning.lstrip().removeprefix(habits.think).strip()
+            end = controls.ids.get(closed)
+            thinking = len(controls.encode(reasoning)) if end is None else tokens.index(end)
         try:
-            blocks = [json.loads(block) for block in _CALL.findall(text)]
-            calls = tuple(ToolCall(str(block["name"]), dict(block.get("arguments", {}))) for block in blocks)
-        except (ValueError, LookupError, TypeError, RecursionError):
+            text, calls = self._syntax.split(text.replace("<|python_tag|>", ""), tools)
+            calls = tuple(ToolCall(*controls.unshield([call.name, call.arguments])) for call in calls)
+        except (ValueError, RecursionError):
             return Reply(None, thinking)
-        return Reply(Message("assistant", _CALL.sub("", text).strip(), reasoning, calls), thinking)
+        text, reasoning = controls.unshield([text.strip().removeprefix(self._lead).strip(), reasoning])
+        return Reply(Message("assistant", text, reasoning, calls) if ended else None, thinking)
 
-    def _row(self, message: Message) -> dict[str, str]:
-        role, text = message.role, self._shield(message.content)
-        for call in message.tool_calls:
-            block = self._shield(json.dumps(vars(call), ensure_ascii=False))
-            text += ("\n" if text else "") + f"<tool_call>\n{block}\n</tool_call>"
-        if role == "tool" and not self._knows_tools:
-            role, text = "user", f"<tool_response>\n{text}\n</tool_response>"
-        return {"role": role, "content": text}
+    def _continuation(self, text: str) -> list[int]:
+        """Text is encoded behind the cue, as in a whole conversation. If the two would merge, it is encoded apart."""
+        tokens, known = self._controls.encode(self._habits.cue + text), len(self._cue_tokens)
+        if tokens[:known] == self._cue_tokens:
+            return tokens[known:]
+        return self._controls.encode(self._habits.stop + text)[1:]
 
-    def _render(self, rows: list[dict[str, str]], cue: bool = True, tools: Any = None) -> str:
-        return self._tokenizer.apply_chat_template(rows, tools=tools, add_generation_prompt=cue, tokenize=False)
-
-    def _shield(self, text: str) -> str:
-        """Hide special tokens' spellings from the tokenizer. A shield in the text itself is doubled."""
-        return self._special.sub(lambda m: m[0][0] + _SHIELD + m[0][1:], text.replace(_SHIELD, 2 * _SHIELD))
-
-    def _encode(self, text: str) -> list[int]:
-        if _SHIELD not in text:
-            return self._tokenizer.encode(text, add_special_tokens=False)
-        tokens = []
-        for n, piece in enumerate(self._special.split(text)):
-            plain = re.sub(f"{_SHIELD}({_SHIELD}?)", r"\1", piece)
-            tokens += [self._vocabulary.special[piece]] if n % 2 else self._vocabulary.encode(plain)
-        return tokens
+    def _fit(self, messages: Sequence[Message]) -> list[Message]:
+        """Shielded, and reduced to the roles and parts that the template knows."""
+        habits, shield, fitted, previous = self._habits, self._controls.shield, list[Message](), ""
+        for message in messages:
+            role, text = message.role, shield(message.content)
+            calls = [ToolCall(*shield([call.name, call.arguments])) for call in message.tool_calls]
+            if not habits.syntax:
+                blocks = (f"<tool_call>\n{json.dumps(vars(call), ensure_ascii=False)}\n</tool_call>" for call in calls)
+                text, calls = "\n".join(filter(None, [text, *blocks])), []
+            if role == "tool" and not habits.syntax:
+                role, text = "user", f"<tool_response>\n{text}\n</tool_response>"
+            elif role == "system" and not habits.late_system:
+                role = "user"
+            joins = habits.alternates or message.role == previous == "tool"
+            if role == "user" and joins and fitted and fitted[-1].role == "user":
+                text = fitted.pop().content + ("\n" if message.role == "tool" else "\n\n") + text
+            tool, previous = shield(message.tool) if role == "tool" else "", message.role
+            fitted.append(Message(role, text, shield(message.reasoning), calls, tool))
+        return fitted

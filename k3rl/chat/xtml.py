@@ -15,7 +15,7 @@ from functools import lru_cache
 from itertools import groupby
 from typing import Any
 
-from k3rl.chat.messages import Conversation, Message, Reply, ToolCall
+from k3rl.chat.messages import Conversation, Message, Reply, ToolCall, ToolSchema
 from k3rl.chat.vocabulary import Vocabulary
 
 SPECIAL_TOKENS = OPEN, CLOSE, SEP, END = "<|open|>", "<|close|>", "<|sep|>", "<|end_of_msg|>"
@@ -90,7 +90,7 @@ class Xtml:
             tokens += self._element("tools", calls)
         return [*tokens, *self._stop("message"), self._end]
 
-    def parse(self, tokens: Sequence[int]) -> Reply:
+    def parse(self, tokens: Sequence[int], tools: Sequence[ToolSchema] = ()) -> Reply:
         thinking = next((n for n, token in enumerate(tokens) if token in self._special), len(tokens))
         try:
             return Reply(_assistant_message(self._tree(tokens)), thinking)

@@ -1,36 +1,82 @@
-"""Files of conversations, as `k3rl collect` and a run's synthesis write them."""
+"""Files of conversations, for SFT."""
 
-import json
-from pathlib import Path
+from collections.abc import Iterator
+from typing import Any
 
-from k3rl.chat import EFFORTS, Conversation
-from k3rl.data.rows import read_text
-from k3rl.errors import InputError
+from k3rl.chat.messages import EFFORTS, Conversation, Message
+from k3rl.data.layouts import Layout, examples
+from k3rl.data.messages import message_rows, read_messages, read_tools
+from k3rl.data.sources import Data
+from k3rl.data.values import Fields, as_nested, as_text
 
 
-def _is_whole(conversation: Conversation) -> bool:
-    messages = conversation.messages
+def _conversation(fields: Fields, rows: list[Any], context: int = 0) -> Conversation:
+    """The first `context` of `rows` are not trained on, and nor is a greeting before the user has spoken."""
+    tools = read_tools(fields.get("tools") or fields.get("functions"))
+    messages, given = read_messages(rows, tools)
     roles = [message.role for message in messages]
-    texts = all(isinstance(text, str) for message in messages for text in (message.content, message.reasoning))
-    known = set(roles) <= {"system", "user", "assistant", "tool"} and conversation.effort in EFFORTS
-    return texts and known and "assistant" in roles[conversation.given :] and roles[0] != "assistant"
+    if "user" not in roles:
+        raise ValueError("the conversation has no message from the user")
+    if not (stated := as_text(fields.get("given") or 0, "given")).isdecimal():
+        raise ValueError("'given' must be a number of messages")
+    given = max(given, context, int(stated), roles.index("user"))
+    if (system := as_text(fields.get("system") or "", "system")) and messages[0] != Message("system", system):
+        messages, given = [Message("system", system), *messages], given + 1
+    # Any count that ends between the same two turns of the assistant means the same, so it has one spelling.
+    given = max((n for n, message in enumerate(messages[:given], 1) if message.role == "assistant"), default=0)
+    effort: Any = as_text(fields.get("effort") or "max", "effort").strip().lower()
+    if effort not in EFFORTS:
+        raise ValueError(f"'effort' must be one of {', '.join(EFFORTS)}")
+    return Conversation(messages, tools, effort, given)
 
 
-def read_conversations(path: Path) -> list[Conversation]:
-    conversations = []
-    for number, line in enumerate(read_text(path).split("\n"), 1):
-        if not line.strip():
-            continue
-        try:
-            conversations.append(Conversation.from_json({"effort": "max", "tools": [], "given": 0} | json.loads(line)))
-            whole = _is_whole(conversations[-1])
-        except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
-            whole = False
-        if not whole:
-            raise InputError(
-                f'{path}, line {number}: not a conversation. Each line needs "messages", with a prompt and an '
-                "assistant's turn, as `k3rl collect` writes them."
-            )
-    if not conversations:
-        raise InputError(f"{path} holds no conversation.")
-    return conversations
+def _listed(name: str, column: str) -> Layout:
+    def read(fields: Fields) -> Conversation:
+        if fields.get(column) is None:
+            raise ValueError(f"'{column}' is missing")
+        return _conversation(fields, as_nested(fields[column], list, column))
+
+    return Layout("chat", name, (column,), read)
+
+
+def _pair(prompt: str, completion: str) -> Layout:
+    def read(fields: Fields) -> Conversation:
+        rows = message_rows(fields.get(prompt), "user", prompt)
+        if not any(row != {"role": "user", "content": ""} for row in rows):
+            raise ValueError(f"'{prompt}' is empty")
+        return _conversation(fields, rows + message_rows(fields.get(completion), "assistant", completion), len(rows))
+
+    return Layout("chat", f"{prompt}/{completion}", (prompt, completion), read)
+
+
+def _alpaca(fields: Fields) -> Conversation:
+    parts = as_text(fields.get("instruction"), "instruction"), as_text(fields.get("input") or "", "input")
+    if not (prompt := "\n\n".join(part for part in parts if part.strip())):
+        raise ValueError("'instruction' is empty")
+    history = as_nested(fields.get("history"), list, "history")
+    if not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
+        raise ValueError("'history' must list pairs of a prompt and its response")
+    pairs = [*history, [prompt, as_text(fields.get("output"), "output")]]
+    rows = [{"role": role, "content": text} for pair in pairs for role, text in zip(("user", "assistant"), pair)]
+    return _conversation(fields, rows)
+
+
+LAYOUTS = (
+    _listed("messages", "messages"),
+    _pair("prompt", "completion"),
+    Layout("chat", "Alpaca", ("instruction", "output"), _alpaca),
+    _listed("ShareGPT", "conversations"),
+    _listed("ShareGPT", "conversation"),
+    _pair("prompt", "response"),
+    _pair("instruction", "response"),
+)
+# Where only conversations will do, an answer is the assistant's turn.
+SFT_LAYOUTS = (*LAYOUTS, _pair("question", "answer"))
+
+
+def iter_conversations(data: Data) -> Iterator[Conversation]:
+    return (example.value for example in examples(data, SFT_LAYOUTS))
+
+
+def read_conversations(data: Data) -> list[Conversation]:
+    return list(iter_conversations(data))

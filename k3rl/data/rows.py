@@ -1,106 +1,196 @@
-"""The records of a JSONL, JSON, CSV or TSV file, however it was saved."""
+"""The rows of one JSONL, JSON, CSV, TSV, Parquet or Arrow file, as a stream, however it was saved."""
 
-import codecs
 import csv
-import io
 import json
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
+from itertools import chain, islice
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from k3rl.data.text import MAX_ROW, TOO_LARGE, BadRow, Place, chunks, lines
+from k3rl.data.values import DECODER, MAX_DEPTH, TOO_DEEP, Fields, as_text, named, too_deep
 from k3rl.errors import InputError
 
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
-_HEADER_WITHIN = 20  # rows
-# Numbers keep their spelling: an answer of 1.50 or 1e3 is text.
-_JSON = json.JSONDecoder(parse_int=str, parse_float=str)
-_HALF_CHARACTER = re.compile("[\ud800-\udfff]")  # JSON can spell one, but no tokenizer takes it
-_BETWEEN = re.compile(r"[\s,\ufeff]*")
+PACKED = (".gz", ".bz2", ".xz", ".zst")
+JSON_SUFFIXES, TABLE_SUFFIXES, ARROW_SUFFIXES = (".jsonl", ".ndjson", ".json"), (".csv", ".tsv"), (".parquet", ".arrow")
+_HEADER_WITHIN = 20  # lines
+_CONTENT = re.compile(r"[^\s,\ufeff]")
+_NEXT_ROW = re.compile(r"(?<=\n)[^\s\]}]")  # an indented line belongs to the row above
+Found = tuple[Place, Fields] | BadRow
+Headers = Sequence[Collection[str]]  # a table's header must name all of one of these
 
 
 class Row(NamedTuple):
     line: int
-    fields: dict[str, Any]  # names are stripped and in lower case
+    fields: Fields  # names are stripped and in lower case
 
 
-def read_text(path: Path) -> str:
-    try:
-        raw = path.read_bytes()
-    except OSError as error:
-        raise InputError(f"{path}: {error.strerror}.") from None
-    encoding = next((name for mark, name in _MARKS if raw.startswith(mark)), "utf-8-sig")
-    if encoding == "utf-8-sig" and b"\0" in raw[:2]:
-        encoding = "utf-16-be" if raw[0] == 0 else "utf-16-le"
-    try:
-        return raw.decode(encoding).replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a")
-    except UnicodeDecodeError as error:
-        line = raw.count(b"\n", 0, error.start) + 1
-        raise InputError(f"{path}, line {line}: not UTF-8 text. Save it as UTF-8 JSONL, JSON, CSV or TSV.") from None
+def suffix(path: Path) -> str:
+    """The suffix that tells the format, under any that tells the compression."""
+    return (path.with_suffix("") if path.suffix.lower() in PACKED else path).suffix.lower()
 
 
-def _json_rows(path: Path, text: str) -> Iterator[Row]:
-    """Objects one after another, or inside one array."""
-    at, end = 0, len(text.rstrip())
-    if text.lstrip().startswith("["):
-        if text[end - 1] != "]":
-            raise InputError(f"{path}, line {text.count(chr(10), 0, end) + 1}: the array never ends. Is the file cut?")
-        at, end = text.index("[") + 1, end - 1
-    line, counted = 1, 0
-    while (gap := _BETWEEN.match(text, at)) and (at := gap.end()) < end:
-        line, counted = line + text.count("\n", counted, at), at
-        try:
-            value, at = _JSON.raw_decode(text, at)
-        except (json.JSONDecodeError, RecursionError) as error:
-            reason = error.msg.removesuffix(" at") if isinstance(error, json.JSONDecodeError) else "nested too deeply"
-            raise InputError(f"{path}, line {line}: not valid JSON ({reason}). Mend or remove the row.") from None
+class _Cursor:
+    """A place in a stream of JSON text. Only the row that it is in is held in memory."""
+
+    def __init__(self, text: Iterator[str]) -> None:
+        self._chunks, self._text, self._at, self.line = text, "", 0, 1
+
+    def _read_more(self) -> bool:
+        rest = self._text[self._at :]
+        more = "".join(islice(self._chunks, 1 + len(rest) // 2**16))  # doubling, so that a long row costs linear time
+        self._text, self._at = rest + more, 0
+        return bool(more)
+
+    def move(self, characters: int) -> None:
+        self.line += self._text.count("\n", self._at, self._at + characters)
+        self._at += characters
+
+    def seek(self, pattern: re.Pattern[str]) -> str:
+        """Move to the next character that matches, and return it; at the end, nothing."""
+        while not (found := pattern.search(self._text, self._at)):
+            self.move(len(self._text) - self._at)
+            if not (more := next(self._chunks, "")):
+                return ""
+            last = self._text[-1:]  # a pattern may look behind
+            self._text, self._at = last + more, len(last)
+        self.move(found.start() - self._at)
+        return found[0]
+
+    def row(self) -> Fields:
+        """Read one row, or raise a ValueError and stay at its start. One that is too large is an OverflowError."""
+        while True:
+            try:
+                value, end = DECODER.raw_decode(self._text, self._at)
+                break
+            except RecursionError:
+                raise ValueError(TOO_DEEP) from None
+            except json.JSONDecodeError as error:
+                may_go_on = error.msg.startswith("Unterminated") or error.pos > len(self._text) - 16
+                if may_go_on and len(self._text) - self._at > MAX_ROW:
+                    raise OverflowError from None
+                if not (may_go_on and self._read_more()):
+                    raise ValueError(f"not valid JSON ({error.msg.removesuffix(' at')})") from None
+        if end - self._at > MAX_ROW:
+            raise OverflowError
         if not isinstance(value, dict):
-            raise InputError(f"{path}, line {line}: each row must be a JSON object.")
-        yield Row(line, {name.strip().lower(): field for name, field in value.items()})
+            raise ValueError("each row must be a JSON object")
+        if self._text.count("{", self._at, end) + self._text.count("[", self._at, end) > MAX_DEPTH and too_deep(value):
+            raise ValueError(TOO_DEEP)
+        fields = named(value)
+        self.move(end - self._at)
+        return fields
 
 
-def _table_rows(path: Path, text: str, columns: Collection[str]) -> Iterator[Row]:
-    """The header is the first row that names `columns`, under whichever separator makes it do so."""
-    csv.field_size_limit(2**31 - 1)
-    for separator in ",\t;|":
-        reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True, strict=True)
-        header, line = None, 1
-        try:
-            for cells in reader:
-                if header is None:
-                    names = [cell.strip().lower() for cell in cells]
-                    header = names if set(columns) <= set(names) else None
-                    if header is None and line > _HEADER_WITHIN:
-                        break
-                elif any(cell.strip() for cell in cells[len(header) :]):
-                    raise InputError(
-                        f"{path}, line {line}: more cells than the header. Quote text that holds {separator!r}."
-                    )
-                elif any(cell.strip() for cell in cells) and [c.strip().lower() for c in cells] != header:
-                    yield Row(line, dict(zip(header, cells)))
-                line = reader.line_num + 1
-        except csv.Error as error:
-            if header is not None:
-                raise InputError(f"{path}, line {line}: broken quoting ({error}).") from None
-        if header is not None:
+def _json_rows(path: Path, text: Iterator[str]) -> Iterator[Found]:
+    """Objects one after another, or inside one array."""
+    cursor = _Cursor(text)
+    if in_array := cursor.seek(_CONTENT) == "[":
+        cursor.move(1)
+    while character := cursor.seek(_CONTENT):
+        place = Place(path, cursor.line)
+        if in_array and character == "]":
+            cursor.move(1)
+            if cursor.seek(_CONTENT):
+                raise BadRow(
+                    Place(path, cursor.line), "more follows the array", "Keep one array, or one object a line."
+                )
             return
-    raise InputError(f"{path}: expected JSON rows, or a table whose header names {' and '.join(columns)}.")
+        try:
+            yield place, cursor.row()
+        except OverflowError:
+            raise BadRow(place, TOO_LARGE) from None
+        except InputError:  # of the text beneath
+            raise
+        except ValueError as error:
+            if in_array:  # nothing tells where its next row starts
+                raise BadRow(place, str(error)) from None
+            yield BadRow(place, str(error))
+            cursor.move(1)
+            cursor.seek(_NEXT_ROW)
+    if in_array:
+        raise BadRow(Place(path, cursor.line), "the array never ends", "Is the file cut?")
+
+
+def _names(cells: list[str]) -> list[str]:
+    return [cell.strip().lstrip("\ufeff").lower() for cell in cells]
+
+
+def _find_header(path: Path, top: list[str], headers: Headers) -> tuple[int, str, list[str]]:
+    """The first line that names the columns under some separator: its number, that separator, and the names."""
+    for number, line in enumerate(top, 1):
+        for separator in ",\t;|":
+            names = _names(next(csv.reader([line], delimiter=separator, skipinitialspace=True), []))
+            for header in headers:
+                if set(header) <= set(names):
+                    if twice := [name for name in header if names.count(name) > 1]:
+                        raise BadRow(Place(path, number), f"two columns are named '{twice[0]}'", "Rename one.")
+                    return number, separator, names
+    wanted = "; or ".join(" and ".join(header) for header in headers[:5])
+    first = next(line for line in [*top, "..."] if line.strip()).strip()[:80]
+    raise InputError(f"{path}: expected JSON rows, or a table whose header names {wanted}. It begins {first!r}.")
+
+
+def _table_rows(path: Path, text: Iterator[str], headers: Headers) -> Iterator[Found]:
+    csv.field_size_limit(MAX_ROW)
+    rest = lines(path, text)
+    top = list(islice(rest, _HEADER_WITHIN))
+    above, separator, header = _find_header(path, top, headers)
+    padded = f"{separator} " in top[above - 1]  # otherwise a cell's leading spaces are its own
+    reader = csv.reader(chain(top[above:], rest), delimiter=separator, skipinitialspace=padded, strict=True)
+    while True:
+        place = Place(path, above + reader.line_num + 1)
+        try:
+            cells = next(reader)
+        except StopIteration:
+            return
+        except csv.Error as error:
+            if "field limit" in str(error):
+                raise BadRow(place, f"{TOO_LARGE}, or a quote is never closed") from None
+            yield BadRow(place, f"broken quoting ({error})")
+            continue
+        if "".join(cells[len(header) :]).strip():
+            yield BadRow(place, "more cells than the header", f"Quote text that holds {separator!r}.")
+        elif "".join(cells).strip() and _names(cells) != header:  # files that were joined repeat it
+            yield place, dict(zip(header, cells))
+
+
+def _is_arrow(path: Path) -> bool:
+    try:
+        if not path.is_file():  # a pipe can be read only once
+            return False
+        with path.open("rb") as file:
+            return file.read(6).startswith((b"PAR1\x15", b"ARROW1")) or path.suffix.lower() in ARROW_SUFFIXES
+    except OSError:
+        return False
+
+
+def file_rows(path: Path, headers: Headers) -> Iterator[Found]:
+    if _is_arrow(path):
+        from k3rl.data.arrow import arrow_rows
+
+        yield from arrow_rows(path)
+        return
+    text = chunks(path)
+    if not (first := next(text, "")):
+        return
+    text = chain([first], text)
+    looks_like_json = first.lstrip()[:1] in ("{", "[", "")
+    if suffix(path) in JSON_SUFFIXES or (looks_like_json and suffix(path) not in TABLE_SUFFIXES):
+        yield from _json_rows(path, text)
+    else:
+        yield from _table_rows(path, text, headers)
 
 
 def read_rows(path: Path, columns: Collection[str]) -> Iterator[Row]:
-    """Each row, checked to hold text under all of `columns`."""
-    text = read_text(path)
-    is_json = text.lstrip().startswith(("{", "[")) and path.suffix.lower() not in (".csv", ".tsv")
-    for row in _json_rows(path, text) if is_json else _table_rows(path, text, columns):
-        for column in columns:
-            if not isinstance(row.fields.get(column), str):
-                problem = "must be text or a number" if row.fields.get(column) is not None else "is missing"
-                raise InputError(f"{path}, line {row.line}: '{column}' {problem}. Mend or remove the row.")
-            if _HALF_CHARACTER.search(row.fields[column]):
-                raise InputError(f"{path}, line {row.line}: '{column}' holds half a character. Mend or remove the row.")
+    """Each row, checked to hold text under all of `columns`. The first bad one is raised."""
+    for found in file_rows(path, [columns]):
+        if isinstance(found, BadRow):
+            raise found
+        place, fields = found
+        try:
+            row = Row(place.line, fields | {name: as_text(fields.get(name), name) for name in columns})
+        except ValueError as error:
+            raise BadRow(place, str(error)) from None
         yield row

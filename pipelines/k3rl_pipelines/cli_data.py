@@ -1,17 +1,94 @@
-"""The commands that make data. Heavy imports wait inside them."""
+"""The commands that check, show and make data. Heavy imports wait inside them."""
 
 import json
 import sys
 from contextlib import redirect_stdout
+from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from k3rl.errors import InputError
 from k3rl_pipelines.cli_options import BackendName, EffortName, EnvOptions, Json, SandboxOption, word
 
+if TYPE_CHECKING:
+    from k3rl.data.sources import DataSource
+
+app = typer.Typer(help="Check and show your data.", no_args_is_help=True, rich_markup_mode=None)
+KindName = StrEnum("KindName", ["qa", "chat"])
 MaxTokens = Annotated[int, typer.Option(min=1, help="Generated in one episode.")]
+File = Annotated[str, typer.Argument(help="A file, a folder, a quoted glob or a saved data set.")]
+Hub = Annotated[bool, typer.Option("--hub", help="FILE is a data set's name on the Hugging Face Hub.")]
+Subset = Annotated[str | None, typer.Option(help="The Hub data set's configuration.")]
+SplitName = Annotated[str | None, typer.Option(help="Needed where there are several.")]
+Columns = Annotated[list[str] | None, typer.Option(metavar="OURS=YOURS", help="Such as question=problem.")]
+Kind = Annotated[KindName | None, typer.Option(help="For rows that can be read as either.")]
+Model = Annotated[str | None, typer.Option(help="A folder or Hub name, whose tokenizer and chat format are used.")]
+
+
+def _source(file: str, hub: bool, subset: str | None, split: str | None, columns: list[str] | None) -> "DataSource":
+    from k3rl.data.sources import DataSource
+
+    pairs = [column.partition("=") for column in columns or []]
+    if not file or not all(ours and theirs for ours, _, theirs in pairs):
+        raise InputError("--column takes k3rl's name and yours, such as question=problem." if file else "Name a file.")
+    if subset and not hub:
+        raise InputError("--subset needs --hub. For a folder, put the subfolder in the path.")
+    mapping = {ours: theirs for ours, _, theirs in pairs}
+    path, name = (None, file) if hub else (Path(file), None)
+    return DataSource(path=path, hub=name, subset=subset, split=split, columns=mapping)
+
+
+@app.command()
+def check(
+    file: File,
+    column: Columns = None,
+    split: SplitName = None,
+    hub: Hub = False,
+    subset: Subset = None,
+    kind: Kind = None,
+    model: Model = None,
+    max_context: Annotated[int, typer.Option(min=2, help="With --model, count the rows beyond this.")] = 8192,
+    as_json: Json = False,
+) -> None:
+    """Report rows, lengths, duplicates and bad rows, and a digest of the content."""
+    from k3rl.chat import load_chat
+    from k3rl.data import check as checking
+    from k3rl_pipelines import data_view
+
+    source = _source(file, hub, subset, split, column)
+    with redirect_stdout(sys.stderr):
+        chat = load_chat(model) if model else None
+        report = checking.check(source, kind and word(kind), chat, max_context if model else None)
+    print(json.dumps(report) if as_json else data_view.format_report(report))
+    if count := report["bad_rows"]:
+        more = f" The report names more of the {count:,} bad rows." if count > 1 else ""
+        raise InputError(report["where"]["bad_rows"][0]["message"] + more)
+
+
+@app.command()
+def show(
+    file: File,
+    row: Annotated[int, typer.Option(min=1, help="The first row to show.")] = 1,
+    n: Annotated[int, typer.Option(min=1, help="Rows to show.")] = 1,
+    column: Columns = None,
+    split: SplitName = None,
+    hub: Hub = False,
+    subset: Subset = None,
+    kind: Kind = None,
+    model: Model = None,
+    as_json: Json = False,
+) -> None:
+    """Print rows as the model reads them, with the trained tokens in colour. Without --model, in K3's format."""
+    from k3rl_pipelines import data_view
+
+    with redirect_stdout(sys.stderr):
+        samples = data_view.samples(_source(file, hub, subset, split, column), kind and word(kind), model, row, n)
+    if as_json:
+        print(json.dumps(samples))
+    else:
+        data_view.print_samples(samples)
 
 
 def _report(counts: dict[str, int], as_json: bool) -> None:

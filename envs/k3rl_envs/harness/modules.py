@@ -7,6 +7,7 @@ from typing import Literal
 
 from k3rl.chat import ToolCall
 from k3rl.chat.messages import ToolSchema
+from k3rl.data.text import read_text
 from k3rl.env import State, tool
 from k3rl.env.tools import Tool, tools_of
 from k3rl.errors import InputError
@@ -32,7 +33,7 @@ class Skills(Module):
         files |= {file.parent.name: file for file in folder.glob("*/SKILL.md")}
         if not files:
             raise InputError(f"{folder} holds no skill. Put NAME.md or NAME/SKILL.md files in it.")
-        self._texts = {name: _read_text(file) for name, file in sorted(files.items())}
+        self._texts = {name: read_text(file).removesuffix("\n") for name, file in sorted(files.items())}
 
     def system(self, state: State) -> str:
         return "\n".join(["Skills:", *(f"- {name}: {_description(text)}" for name, text in self._texts.items())])
@@ -41,14 +42,6 @@ class Skills(Module):
     def load_skill(self, state: State, name: str) -> str:
         """Read a skill's instructions."""
         return self._texts.get(name, "error: no such skill")
-
-
-def _read_text(file: Path) -> str:
-    data = file.read_bytes()
-    try:
-        return "\n".join(data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig").splitlines())
-    except UnicodeDecodeError:
-        raise InputError(f"{file} is not UTF-8 text. Save it as that.") from None
 
 
 def _description(text: str) -> str:

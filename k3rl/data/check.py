@@ -1,0 +1,143 @@
+"""What a data set holds: its rows, lengths, duplicates, faults and digest. Memory does not grow with its size."""
+
+import hashlib
+import json
+import sqlite3
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from itertools import accumulate
+from pathlib import Path
+from typing import Any
+
+from k3rl.chat.messages import ChatFormat, Conversation
+from k3rl.data import conversations, qa
+from k3rl.data.layouts import Example, Layout, examples, scan
+from k3rl.data.rendered import LISTED, LeftOut, teaches, try_render
+from k3rl.data.sources import Data
+from k3rl.data.text import BadRow, Place
+from k3rl.errors import InputError
+
+_ENCODER = json.JSONEncoder(sort_keys=True, ensure_ascii=False, separators=(",", ":"))
+
+
+def layouts_of(kind: str | None) -> Sequence[Layout]:
+    return {"qa": qa.LAYOUTS, "chat": conversations.SFT_LAYOUTS, None: conversations.LAYOUTS + qa.LAYOUTS}[kind]
+
+
+def _canonical(value: qa.Problem | Conversation) -> bytes:
+    """The content alone: no trace of format, layout, names, call ids or the order of keys."""
+    return _ENCODER.encode(value.to_json() if isinstance(value, Conversation) else value).encode() + b"\n"
+
+
+def digest(data: Data, kind: str) -> str:
+    """The digest that `check` reports. The first bad row is raised."""
+    whole = hashlib.sha256()
+    for example in examples(data, layouts_of(kind)):
+        whole.update(_canonical(example.value))
+    return whole.hexdigest()
+
+
+def _spread(counts: Counter[int]) -> dict[str, int] | None:
+    if not counts:
+        return None
+    sizes, total = sorted(counts), counts.total()
+    below = list(accumulate(counts[size] for size in sizes))
+    shares = {"min": 0, "median": 0.5, "p95": 0.95, "max": 1}
+    spread = {name: next(s for s, n in zip(sizes, below) if n >= share * total) for name, share in shares.items()}
+    return spread | {"total": sum(size * count for size, count in counts.items())}
+
+
+def _characters(value: qa.Problem | Conversation) -> int:
+    if isinstance(value, qa.Problem):
+        return len(value.question) + len(value.answer) + sum(len(text) for _, text in value.context)
+    calls = (call for message in value.messages for call in message.tool_calls)
+    said = sum(len(message.content) + len(message.reasoning) for message in value.messages)
+    return said + sum(len(call.name) + len(_ENCODER.encode(call.arguments)) for call in calls)
+
+
+class _Survey:
+    def __init__(self, chat: ChatFormat | None, context: int | None) -> None:
+        self._chat, self._context = chat, context
+        self.hash, self.kind, self.layouts = hashlib.sha256(), "", Counter[str]()
+        self.characters, self.tokens, self.trained = Counter[int](), Counter[int](), Counter[int]()
+        self.left_out, self.bad_count = LeftOut(), 0
+        self.bad: list[BadRow] = []
+        self.files: dict[tuple[Path, str], int] = {}
+
+    def take(self, rows: Iterator[Example | BadRow]) -> Iterator[tuple[bytes, int, int]]:
+        """Yields each good row's hash, file and line."""
+        for row in rows:
+            if isinstance(row, BadRow):
+                self.bad_count += 1
+                self.bad += [row] if self.bad_count <= LISTED else []
+                continue
+            self.hash.update(content := _canonical(row.value))
+            self.kind = row.layout.kind
+            self.layouts[row.layout.name] += 1
+            self.characters[_characters(row.value)] += 1
+            self._measure(row.place, row.value)
+            file = self.files.setdefault((row.place.file, row.place.unit), len(self.files))
+            yield hashlib.blake2b(content, digest_size=12).digest(), file, row.place.line
+
+    def _measure(self, place: Place, value: qa.Problem | Conversation) -> None:
+        if self._chat is None:
+            if isinstance(value, Conversation) and not teaches(value):
+                self.left_out.add("nothing_to_train", place)
+            return
+        if isinstance(value, qa.Problem):
+            try:
+                length, room = len(self._chat.prompt(Conversation(value.messages()))), 1  # for a reply
+            except InputError as error:
+                return self.left_out.add("refused", f"{place} ({error})")
+        elif segment := try_render(self._chat, value, place, self.left_out):
+            length, room = len(segment.tokens), 0
+            self.trained[segment.loss_tokens] += 1
+        else:
+            return
+        self.tokens[length] += 1
+        if self._context and length + room > self._context:
+            self.left_out.add("too_long", place)
+
+
+def _duplicates(table: sqlite3.Connection, files: list[tuple[Path, str]]) -> tuple[int, list[dict[str, Any]]]:
+    def place(number: int) -> str:
+        file, line = table.execute("SELECT file, line FROM rows WHERE rowid = ?", [number]).fetchone()
+        return str(Place(files[file][0], line, files[file][1]))
+
+    query = "SELECT min(rowid), max(rowid), count(*) FROM rows GROUP BY hash HAVING count(*) > 1 ORDER BY 1"
+    count, listed = 0, list[dict[str, Any]]()
+    for first, last, times in table.execute(query):
+        count += times - 1
+        if len(listed) < LISTED:
+            listed.append({"first": place(first), "last": place(last), "times": times})
+    return count, listed
+
+
+def check(
+    data: Data, kind: str | None = None, chat: ChatFormat | None = None, context: int | None = None
+) -> dict[str, Any]:
+    """With `chat`, lengths are also in tokens, and rows beyond `context` are counted. Bad rows leave no digest."""
+    survey = _Survey(chat, context)
+    with closing(sqlite3.connect("")) as table:  # a temporary file, which SQLite sorts on disk
+        table.execute("CREATE TABLE rows (hash, file, line)")
+        table.executemany("INSERT INTO rows VALUES (?, ?, ?)", survey.take(scan(data, layouts_of(kind))))
+        duplicates, repeated = _duplicates(table, list(survey.files))
+    bad = [{"file": str(row.place.file), "line": row.place.line, "message": str(row)} for row in survey.bad]
+    unknown = ([] if chat else ["refused"]) + ([] if chat and context else ["too_long"])
+    return {
+        "kind": survey.kind or kind,
+        "rows": survey.layouts.total(),
+        "digest": None if bad else survey.hash.hexdigest(),
+        "layouts": dict(survey.layouts),
+        "files": len(survey.files),
+        "characters": _spread(survey.characters),
+        "tokens": _spread(survey.tokens),
+        "trained_tokens": _spread(survey.trained),
+        "context": context,
+        "duplicates": duplicates,
+        "bad_rows": survey.bad_count,
+        **survey.left_out.counts,
+        **dict.fromkeys(unknown),
+        "where": {"duplicates": repeated, "bad_rows": bad, **survey.left_out.places},
+    }

@@ -1,0 +1,141 @@
+"""Messages and tools as OpenAI, ShareGPT and their many near copies write them."""
+
+import json
+import re
+from typing import Any
+
+from k3rl.chat.messages import Message, ToolCall, ToolSchema
+from k3rl.data.values import Fields, as_json, as_nested, as_text
+
+_ROLES: dict[str, Any] = {
+    **dict.fromkeys(("system", "developer"), "system"),
+    **dict.fromkeys(("user", "human"), "user"),
+    **dict.fromkeys(("assistant", "gpt", "chatgpt", "model", "bot", "function_call"), "assistant"),
+    **dict.fromkeys(("tool", "function", "observation", "function_response", "ipython"), "tool"),
+}
+_THOUGHT = re.compile(r"\s*<think>(.*?)</think>\s*(.*)", re.DOTALL)
+_STARTS_AS_MESSAGES = re.compile(r'\s*\[\s*\{\s*"(role|content|from|value)"')
+
+
+def _first(row: Fields, *names: str) -> Any:
+    return next((row[name] for name in names if row.get(name) is not None), None)
+
+
+def _schema(value: Any) -> Any:
+    """A file that was once an Arrow table has the keys of other rows' tools, as nulls."""
+    if isinstance(value, dict):
+        return {key: _schema(item) for key, item in value.items() if item is not None or key in ("default", "const")}
+    return list(map(_schema, value)) if isinstance(value, list) else value
+
+
+def read_tools(value: Any) -> list[ToolSchema]:
+    tools = []
+    for item in as_nested(value, list, "tools"):
+        tool = as_nested(item, dict, "a tool")
+        function = as_nested(tool.get("function"), dict, "function") or {k: v for k, v in tool.items() if k != "type"}
+        function = function | {"name": as_text(function.get("name"), "a tool's name")}
+        if function.get("parameters") is not None:
+            function["parameters"] = as_nested(function["parameters"], dict, "parameters")
+        tools.append({"type": "function", "function": _schema(as_json(function, "tools"))})
+    return tools
+
+
+def _call(value: Any, tools: list[ToolSchema]) -> tuple[Any, ToolCall]:
+    """The call's id, and the call. A null is kept only where the tool could take it."""
+    call = as_nested(value, dict, "a tool call")
+    function = as_nested(call.get("function"), dict, "function") or call
+    name = as_text(function.get("name"), "a tool call's name")
+    arguments = as_json(as_nested(_first(function, "arguments", "parameters"), dict, "arguments"), "arguments")
+    for tool in tools:
+        declared = tool["function"].get("parameters", {}).get("properties")
+        if tool["function"]["name"] == name and isinstance(declared, dict):
+            arguments = {key: item for key, item in arguments.items() if item is not None or key in declared}
+    return call.get("id"), ToolCall(name, arguments)
+
+
+def _content(value: Any, role: str) -> tuple[str, str]:
+    """The text, and the reasoning among its parts."""
+    if not isinstance(value, list | dict):
+        return "" if value is None else as_text(value, "content"), ""
+    parts = value if isinstance(value, list) else [value]
+    if role == "tool" and not (parts and all(isinstance(part, dict) and part.get("type") == "text" for part in parts)):
+        return json.dumps(as_json(value, "content"), ensure_ascii=False), ""
+    text = reasoning = ""
+    for part in parts:
+        kind = part.get("type", "text") if isinstance(part, dict) else None
+        if kind in ("thinking", "reasoning"):
+            reasoning += as_text(_first(part, kind, "text"), "a part's text")
+        elif kind in (None, "text", "input_text", "output_text"):
+            text += as_text(part.get("text") if kind else part, "a part's text")
+        else:
+            raise ValueError(f"its content has a part of type '{kind}', and only text can be read")
+    return text, reasoning
+
+
+def _message(row: Fields, tools: list[ToolSchema]) -> tuple[Message, list[Any]]:
+    """The message, and the ids of its calls."""
+    word, content = as_text(_first(row, "role", "from"), "role").strip().lower(), _first(row, "content", "value")
+    if not (role := _ROLES.get(word)):
+        raise ValueError(f"its role is '{word}', not system, user, assistant or tool")
+    made = as_nested(row.get("tool_calls"), list, "tool_calls") or list(filter(None, [row.get("function_call")]))
+    if word == "function_call":  # ShareGPT's: the content is one call, or a list of them
+        several = isinstance(content, list) or str(content).lstrip().startswith("[")
+        made, content = as_nested(content, list, "value") if several else [content], ""
+    if content is None and role != "assistant":
+        raise ValueError("'content' is missing")
+    text, reasoning = _content(content, role)
+    if role != "assistant":
+        if made:
+            raise ValueError("only the assistant can call tools")
+        return Message(role, text, tool=as_text(row.get("name") or "", "name") if role == "tool" else ""), []
+    written = (row.get(name) for name in ("reasoning_content", "reasoning", "thinking"))
+    reasoning = as_text(next(filter(None, written), reasoning), "reasoning_content")
+    if not reasoning and (thought := _THOUGHT.match(text)):
+        reasoning, text = thought[1].strip(), thought[2]
+    calls = [_call(call, tools) for call in made]
+    return Message(role, text, reasoning, tuple(call for _, call in calls)), [key for key, _ in calls]
+
+
+def read_messages(rows: list[Any], tools: list[ToolSchema]) -> tuple[list[Message], int]:
+    """Tool results are named after their calls, and put in the calls' order.
+
+    Also returns how many leading messages are only context, because the assistant's among them have a weight of 0.
+    """
+    placed: list[tuple[int, int, Message]] = []
+    waiting: list[tuple[Any, int, str]] = []  # the calls that have no result yet: id, order, tool
+    turn = given = trained = 0
+    for number, item in enumerate(rows, 1):
+        try:
+            message, ids = _message(row := as_nested(item, dict, "the message"), tools)
+            order = -1
+            if message.role != "tool":
+                turn, waiting = (
+                    number,
+                    [(key, n, call.name) for n, (key, call) in enumerate(zip(ids, message.tool_calls))],
+                )
+            elif waiting:
+                key = row.get("tool_call_id")
+                fitting = [call for call in waiting if not key or not call[0] or call[0] == key]
+                if not fitting:
+                    raise ValueError(f"it answers the call '{key}', which the assistant has not just made")
+                waiting.remove(call := next((call for call in fitting if call[2] == message.tool), fitting[0]))
+                order, message = call[1], Message("tool", message.content, tool=call[2])
+            else:
+                order = len(rows)
+            if message.role == "assistant" and as_json(row.get("weight"), "weight") == 0:
+                if trained:
+                    raise ValueError("it has a weight of 0 after a turn that is trained; only leading turns can")
+                given = number
+            else:
+                trained += message.role == "assistant"
+        except ValueError as error:
+            raise ValueError(f"message {number}: {error}") from None
+        placed.append((turn, order, message))
+    return [message for *_, message in sorted(placed, key=lambda entry: entry[:2])], given
+
+
+def message_rows(value: Any, role: str, name: str) -> list[Any]:
+    """A column that holds either messages, or the text of one message in `role`."""
+    if isinstance(value, list) or (isinstance(value, str) and _STARTS_AS_MESSAGES.match(value)):
+        return as_nested(value, list, name)
+    return [{"role": role, "content": as_text(value, name)}]

@@ -1,0 +1,67 @@
+"""Conversations as one model's tokens, with an account of those that cannot be trained on."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+
+from k3rl.chat.messages import ChatFormat, Conversation, render
+from k3rl.data.shelf import Shelf
+from k3rl.errors import InputError
+from k3rl.trajectory import Segment
+
+LISTED = 20  # places of each kind in a report; the counts are always whole
+REASONS = {
+    "too_long": "longer than the context",
+    "nothing_to_train": "with nothing to train on",
+    "refused": "that the chat template refuses",
+}
+
+
+class LeftOut:
+    """How many rows were left out for each of `REASONS`, and the first places."""
+
+    def __init__(self) -> None:
+        self.counts = Counter(dict.fromkeys(REASONS, 0))
+        self.places: dict[str, list[str]] = {reason: [] for reason in REASONS}
+
+    def add(self, reason: str, place: object) -> None:
+        self.counts[reason] += 1
+        if self.counts[reason] <= LISTED:
+            self.places[reason].append(str(place))
+
+    def warnings(self) -> list[str]:
+        return [
+            f"Rows {REASONS[reason]} are left out: {count:,}. The first is {self.places[reason][0]}."
+            for reason, count in self.counts.items()
+            if count
+        ]
+
+
+def teaches(conversation: Conversation) -> bool:
+    turns = (m for m in conversation.messages[conversation.given :] if m.role == "assistant")
+    return any(turn.content.strip() or turn.reasoning.strip() or turn.tool_calls for turn in turns)
+
+
+def try_render(chat: ChatFormat, conversation: Conversation, place: object, left_out: LeftOut) -> Segment | None:
+    if not teaches(conversation):
+        left_out.add("nothing_to_train", place)
+        return None
+    try:
+        return render(chat, conversation)
+    except InputError as error:
+        left_out.add("refused", f"{place} ({str(error).rstrip('.')})")
+        return None
+
+
+def render_all(chat: ChatFormat, conversations: Iterable[Conversation], context: int) -> tuple[Shelf[Segment], LeftOut]:
+    """SFT's data, on disk. No conversation is ever cut."""
+    left_out = LeftOut()
+
+    def segments() -> Iterator[Segment]:
+        for number, conversation in enumerate(conversations, 1):
+            if segment := try_render(chat, conversation, place := f"conversation {number}", left_out):
+                if len(segment.tokens) <= context:
+                    yield segment
+                else:
+                    left_out.add("too_long", place)
+
+    return Shelf(segments()), left_out

@@ -1,0 +1,138 @@
+"""From what a user names (a file, a folder, a glob, a saved or a Hub data set) to files."""
+
+import glob
+import logging
+import re
+from pathlib import Path
+from typing import Annotated, Any, Self, TypeVar
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from k3rl.data.rows import ARROW_SUFFIXES, JSON_SUFFIXES, TABLE_SUFFIXES, suffix
+from k3rl.errors import InputError, suggest
+from k3rl.files import read_json
+from k3rl.settings import Settings
+
+_log = logging.getLogger(__name__)
+_SPLIT = re.compile(r"(?<![a-z])(train|test|validation|valid|val|dev|eval)(?![a-z])")
+_T = TypeVar("_T")
+
+
+class DataSource(Settings):
+    path: Path | None = None  # a file, a folder, a glob or a saved data set
+    hub: str | None = None  # or else a data set's name on the Hugging Face Hub
+    subset: str | None = None  # the Hub data set's configuration
+    split: str | None = None
+    columns: dict[str, str] = Field(default_factory=dict)  # k3rl's name: the file's, in which a dot looks inside
+
+    @model_validator(mode="after")
+    def _names_one_place(self) -> Self:
+        if (self.path is None) == (self.hub is None):
+            raise ValueError("needs either path or hub")
+        if self.subset and not self.hub:
+            raise ValueError("has a subset, which only a Hub data set takes; put the subfolder in the path")
+        return self
+
+    def __str__(self) -> str:
+        return str(self.hub or self.path)
+
+
+def _section(value: Any) -> Any:
+    """Checked apart from the union, so that a mistake is reported once, under its own key."""
+    return DataSource.model_validate(value) if isinstance(value, dict) else value
+
+
+Data = Annotated[Path | DataSource, BeforeValidator(_section)]
+
+
+def as_source(data: Data) -> DataSource:
+    return data if isinstance(data, DataSource) else DataSource(path=data)
+
+
+def _choose(splits: dict[str, _T], source: DataSource) -> _T:
+    """With several splits there is no default: a guess could train on held-out rows, or test on training rows."""
+    if source.split is None and len(splits) > 1:
+        raise InputError(
+            f"{source} has the splits {', '.join(sorted(splits))}. Choose one with --split, or `split` in a recipe."
+        )
+    if source.split is not None and source.split not in splits:
+        hint = suggest(source.split, splits) if splits else "It is not divided, so name none."
+        raise InputError(f"{source} has no split '{source.split}'. {hint}")
+    return splits[source.split or next(iter(splits))]
+
+
+def _hub_files(source: DataSource) -> list[Path]:
+    import datasets
+
+    try:
+        splits = datasets.load_dataset(source.hub, source.subset)
+    except Exception as error:  # the Hub client raises its HTTP library's errors as well as its own
+        reason = " ".join(str(error.__cause__ or error).split())[:300]
+        raise InputError(f"The Hub data set {source} cannot be loaded: {reason}") from None
+    return [Path(file["filename"]) for file in _choose(dict(splits), source).cache_files]
+
+
+def _saved_files(folder: Path) -> list[Path]:
+    """Those of `save_to_disk`. Other Arrow files beside them are caches of `map`."""
+    try:
+        return [folder / file["filename"] for file in read_json(folder / "state.json")["_data_files"]]
+    except (LookupError, TypeError):
+        raise InputError(f"{folder / 'state.json'} does not list the data set's files. Save it again.") from None
+
+
+def _is_saved(folder: Path) -> bool:
+    return (folder / "state.json").is_file() and (folder / "dataset_info.json").is_file()
+
+
+def _data_files(found: list[Path], root: Path, source: DataSource) -> list[Path]:
+    """Without hidden and stray files, and in counting order, so that part-2 comes before part-10."""
+
+    def hidden(file: Path) -> bool:
+        return any(part.startswith((".", "~$", "__MACOSX")) and part != ".." for part in file.relative_to(root).parts)
+
+    def counted(file: Path) -> list[Any]:
+        return [int(piece) if n % 2 else piece for n, piece in enumerate(re.split(r"(\d+)", str(file)))]
+
+    visible = sorted((file for file in found if file.is_file() and not hidden(file)), key=counted)
+    known = JSON_SUFFIXES + TABLE_SUFFIXES + ARROW_SUFFIXES
+    if not (files := [file for file in visible if suffix(file) in known]):
+        raise InputError(f"{source} holds no data file. Their names must end in {', '.join(known)}.")
+    if stray := [file.name for file in visible if suffix(file) not in known]:
+        _log.warning("%s: %d files are not data, and are not read, such as %s.", source, len(stray), stray[0])
+    return files
+
+
+def _of_split(files: list[Path], root: Path, source: DataSource) -> list[Path]:
+    """Files belong to a split by a word in their names, as in train-00001.parquet or test/a.jsonl."""
+    splits: dict[str, list[Path]] = {}
+    for file in files:
+        words = _SPLIT.findall(str(file.relative_to(root)).lower())
+        splits.setdefault(words[-1] if words else "", []).append(file)
+    unnamed = splits.pop("", [])
+    if source.split is None and len(splits) < 2:
+        return files
+    chosen = _choose(splits, source)
+    if unnamed:
+        _log.warning("%s: %d files name no split, and are not read, such as %s.", source, len(unnamed), unnamed[0].name)
+    return chosen
+
+
+def source_files(source: DataSource) -> list[Path]:
+    if source.path is None:
+        return _hub_files(source)
+    path = source.path.expanduser()
+    if (path / "dataset_dict.json").is_file():
+        return _saved_files(
+            _choose({part.name: part for part in path.iterdir() if _is_saved(part)} or {"": path}, source)
+        )
+    if _is_saved(path):
+        return _choose({}, source) if source.split else _saved_files(path)
+    if path.is_dir():
+        return _of_split(_data_files(list(path.rglob("*")), path, source), path, source)
+    if path.exists() or not glob.has_magic(str(path)):
+        return _choose({}, source) if source.split else [path]
+    if not (found := list(map(Path, glob.glob(str(path), recursive=True)))):  # noqa: PTH207
+        raise InputError(f"No file matches {path}.")
+    root = next(parent for parent in path.parents if not glob.has_magic(str(parent)))
+    files = _data_files(found, root, source)
+    return _of_split(files, root, source) if source.split else files
