@@ -1,129 +1,197 @@
-"""The built-in engine: continuous batching over the trainer's own model."""
+"""The built-in engine: continuous batching over the trainer's own model and a paged cache."""
 
-from collections import deque
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+from itertools import count
 
 import torch
+from torch import Tensor
 
+from k3rl.engine.admission import Queue
+from k3rl.engine.cache import Cache, Row
 from k3rl.engine.config import EngineConfig
 from k3rl.engine.interface import Completion, Finish, Request
+from k3rl.engine.layouts import Decoding, Prefill
+from k3rl.engine.pages import PAGE, CacheShape, Capacity
 from k3rl.engine.sampling import sample, uniforms
+from k3rl.errors import InputError
+from k3rl.model.adapters import Adapters
 from k3rl.model.base import LanguageModel
-from k3rl.model.decoding import Decoding
-from k3rl.model.layout import Memory, Packed
-
-Tokens = tuple[int, ...]
-
-
-@dataclass
-class _Running:
-    request: Request
-    completion: Completion
-    next_input: int
+from k3rl.model.layout import Layout, Memory
 
 
 class BuiltinEngine:
-    """Requests with equal prompts are prefilled once, and a conversation's next turn reads only its new tokens."""
+    """A row waits, is prefilled up to its last token but one, and then decodes. A step does some of each."""
 
     def __init__(self, model: LanguageModel, config: EngineConfig) -> None:
         self._model, self._config, self._version = model, config, 0
-        self._waiting: deque[Request] = deque()
-        self._steps_waited = 0
-        self._running: list[_Running] = []  # in the order of the cache's rows
-        self._cache = Decoding(model.device)
-        self._between_turns: dict[int, tuple[Tokens, Memory]] = {}
-        self._latest_prompt: dict[Tokens, Memory] = {}  # for a group that was admitted in two parts
+        self._adapters, self._shape = Adapters(model), CacheShape.of(model, config.routing_replay)
+        self._capacity = Capacity.within(config.cache_gib, self._shape, config.max_sequences)
+        self._rows: dict[int, Row] = {}  # all that are unfinished, by key
+        self._waiting, self._arrivals = Queue(config.shares, self._capacity), count()
+        self._prefilling: list[Row] = []
+        self._decoding: list[Row] = []  # in the order of their states
+        self._steps_waited, self._overfull = 0, False
+        #: The most tokens of one sequence. One page is kept for the copy of a shared one.
+        self.longest = min(model.context_length, PAGE * (self._capacity.pages - 1))
+
+    @cached_property
+    def _cache(self) -> Cache:
+        return Cache(self._shape, self._capacity, self._config)
 
     @property
     def busy(self) -> bool:
-        return bool(self._waiting or self._running)
+        return bool(self._rows)
 
     def submit(self, request: Request) -> None:
-        if len(request.tokens) < 2 or request.max_tokens < 1:
-            raise ValueError("A request needs at least two prompt tokens, and room for one more.")
-        self._waiting.append(request)
+        if not request.tokens or request.max_tokens < 1 or request.key in self._rows:
+            raise ValueError("A request needs a prompt, room for one more token, and a key that is not running.")
+        if len(request.tokens) >= self.longest:
+            cause = "the model's context" if self.longest == self._model.context_length else "engine.cache_gib"
+            raise InputError(f"A sequence has {len(request.tokens)} tokens, but {cause} allows {self.longest} in all.")
+        self._adapters.check(request.adapter)
+        row = Row(request, Completion(request.key), list(request.tokens), next(self._arrivals))
+        self._rows[request.key] = row
+        self._waiting.add(row)
+
+    def progress(self, key: int) -> Completion:
+        """What an unfinished request has so far."""
+        return self._rows[key].completion
+
+    @torch.inference_mode()
+    def cancel(self, key: int) -> Completion:
+        row = self._rows.pop(key)
+        self._take_out(row)
+        return replace(row.completion, finish=Finish.ABORTED)
 
     def abort(self) -> list[Completion]:
-        cut = [row.completion for row in self._running] + [Completion(request.key) for request in self._waiting]
-        self._running, self._waiting, self._steps_waited = [], deque(), 0
-        self._cache = Decoding(self._model.device)
-        return [replace(completion, finish=Finish.ABORTED) for completion in cut]
+        return [self.cancel(key) for key in list(self._rows)]
 
     def release(self, key: int) -> None:
-        self._between_turns.pop(key, None)
+        if "_cache" in vars(self):
+            self._cache.prefixes.forget(key)
 
     def sleep(self) -> None:
-        self.weights_changed(self._version)
+        if self._prefilling or self._decoding:
+            raise RuntimeError("The cache is dropped while requests are being decoded.")
+        if cache := vars(self).pop("_cache", None):
+            cache.prefixes.clear()
+        self._steps_waited, self._overfull = 0, False
 
     def weights_changed(self, version: int) -> None:
-        if self._running:
-            raise RuntimeError("The weights changed while requests were being decoded.")
-        self._version, self._between_turns, self._latest_prompt = version, {}, {}
-        self._cache = Decoding(self._model.device)
+        self.sleep()
+        self._version = version
 
     @torch.inference_mode()
     def step(self) -> list[Completion]:
-        ready = min(len(self._waiting), self._config.max_sequences - len(self._running))
-        self._steps_waited += ready
-        # A prefill holds up every running row, so newcomers gather until they have lost as many steps.
-        if ready and self._steps_waited >= len(self._running):
-            self._admit([self._waiting.popleft() for _ in range(ready)])
-            self._steps_waited = 0
-        return self._decode() if self._running else []
+        self._admit()
+        if self._prefilling:
+            self._steps_waited += len(self._prefilling)
+            # A prefill holds up every decoding row, so a few short prompts gather until they have lost as many steps.
+            unread = sum(len(row.tokens) - 1 - row.length for row in self._prefilling)
+            if self._steps_waited >= len(self._decoding) or unread >= self._config.prefill_tokens:
+                self._prefill()
+                self._admit()  # those that waited for one of these prompts
+        self._make_room()
+        return self._decode() if self._decoding else []
 
-    def _admit(self, requests: list[Request]) -> None:
-        """Prefill all but each prompt's last token; the next decoding step reads that one."""
-        groups: dict[Tokens, list[Request]] = {}
-        memories: dict[Tokens, Memory] = {}
-        for request in requests:
-            prompt = tuple(request.tokens[:-1])
-            groups.setdefault(prompt, []).append(request)
-            known, memory = self._between_turns.pop(request.key, ((), Memory()))
-            memories.setdefault(prompt, memory if prompt[: len(known)] == known else Memory())
-        memories |= {prompt: memory for prompt, memory in self._latest_prompt.items() if prompt in memories}
-        self._prefill(memories)
-        for prompt, group in groups.items():
-            self._cache.add(memories[prompt], len(group))
-            self._running += [_Running(request, Completion(request.key), request.tokens[-1]) for request in group]
-            self._latest_prompt = {prompt: memories[prompt]}
-
-    def _prefill(self, memories: dict[Tokens, Memory]) -> None:
-        """Extend each memory to the end of its prompt, `prefill_tokens` at a time."""
-        while True:
-            chunks, room = {}, self._config.prefill_tokens
-            for prompt, memory in memories.items():
-                if chunk := prompt[memory.length : memory.length + room]:
-                    chunks[prompt], room = chunk, room - len(chunk)
-            if not chunks:
+    def _admit(self) -> None:
+        admitted = self._prefilling + self._decoding
+        if not self._waiting or len(admitted) == self._capacity.rows or (self._overfull and admitted):
+            return
+        for row in self._waiting.turns(admitted):
+            if self._config.prefix_cache and any(_same_prompt(row, other) for other in self._prefilling):
+                continue
+            rows = len(self._prefilling) + len(self._decoding)
+            if rows == self._capacity.rows or not self._cache.start(row, spare=rows):  # each will soon need a page
                 return
-            device, past = self._model.device, [memories[prompt] for prompt in chunks]
-            layout = Packed([len(chunk) for chunk in chunks.values()], device, past, remember=True)
-            self._model.features(torch.tensor([t for c in chunks.values() for t in c], device=device), layout)
-            memories |= zip(chunks, layout.memories)
+            self._waiting.remove(row)
+            row.completion.cached = row.completion.cached if row.completion.tokens else row.length
+            if row.length < len(row.tokens) - 1:
+                self._prefilling.append(row)
+            else:
+                self._seat(row)
+
+    def _features(self, rows: Sequence[Row], lengths: Sequence[int], layout: Layout) -> Tensor:
+        tokens = [token for row, n in zip(rows, lengths) for token in row.tokens[row.length : row.length + n]]
+        with self._adapters.mixed([row.request.adapter for row in rows], lengths):
+            features = self._model.features(torch.tensor(tokens, device=self._model.device), layout)
+        for row, n in zip(rows, lengths):
+            row.length += n
+        return features
+
+    def _prefill(self) -> None:
+        """Read `prefill_tokens` of the prompts. Each one's last token is left to the decoding step."""
+        rows, lengths, room = [], [], self._config.prefill_tokens
+        for row in self._prefilling:
+            if length := min(room, len(row.tokens) - 1 - row.length):
+                rows, lengths, room = [*rows, row], [*lengths, length], room - length
+        past = [Memory(row.length, row.states) for row in rows]
+        self._features(rows, lengths, layout := Prefill(self._cache.pages, [row.table for row in rows], past, lengths))
+        for row, memory in zip(rows, layout.memories):
+            row.states = memory.states
+            if row.length == len(row.tokens) - 1:
+                key = row.request.key  # a first prompt outlives its conversation, for the rest of its group
+                self._cache.publish(row, key if self._cache.prefixes.knows(key) else None, goes_on=True)
+                self._prefilling.remove(row)
+                self._seat(row)
+        self._steps_waited = 0
+
+    def _seat(self, row: Row) -> None:
+        for key, store in self._cache.pages.states.items():
+            store[len(self._decoding)] = row.states[key]
+        row.states = {}
+        self._decoding.append(row)
+
+    def _take_out(self, row: Row) -> None:
+        """What the row has computed stays in the prefix cache."""
+        if not row.table:
+            return self._waiting.remove(row)
+        cache, seat = self._cache, None if row in self._prefilling else self._decoding.index(row)
+        if seat is not None:
+            row.states = {key: store[seat] for key, store in cache.pages.states.items()}
+            row.completion.routes += cache.routes(row)
+        cache.publish(row, row.request.key, goes_on=False)
+        cache.leave(row)
+        self._overfull = False
+        if seat is None:
+            return self._prefilling.remove(row)
+        self._decoding[seat] = self._decoding[-1]
+        self._decoding.pop()
+        for store in cache.pages.states.values() if seat < len(self._decoding) else ():
+            store[seat] = store[len(self._decoding)]
+
+    def _make_room(self) -> None:
+        """When pages run out, the newest row goes back to wait, and none is admitted until another has ended."""
+        while not all(map(self._cache.grow, self._decoding)):
+            self._take_out(newest := max(self._prefilling + self._decoding, key=lambda row: row.arrival))
+            self._waiting.add(newest, first=True)
+            self._overfull = True
 
     def _decode(self) -> list[Completion]:
-        model, rows = self._model, self._running
-        self._cache.advance()
-        inputs = torch.tensor([row.next_input for row in rows], device=model.device)
-        draws = uniforms([row.request.seed for row in rows], self._cache.lengths)
-        logits = model.logits(model.features(inputs, self._cache))
-        tokens, logprobs = sample(logits, [row.request.temperature for row in rows], draws)
-
+        rows = self._decoding
+        layout = Decoding(self._cache.pages, [row.table for row in rows], [row.length for row in rows])
+        logits = self._model.logits(self._features(rows, [1] * len(rows), layout))
+        requests = [row.request for row in rows]
+        draws = uniforms([request.seed for request in requests], [row.length for row in rows])
+        cuts = [(request.top_k, request.top_p) for request in requests]
         finished = []
-        for index in reversed(range(len(rows))):  # from the end, because the last row fills a gap
-            request, completion = rows[index].request, rows[index].completion
-            rows[index].next_input = tokens[index]
-            completion.tokens.append(tokens[index])
-            completion.logprobs.append(logprobs[index])
+        for row, token, logprob in zip(rows, *sample(logits, [r.temperature for r in requests], draws, cuts)):
+            request, completion = row.request, row.completion
+            row.tokens.append(token)
+            completion.tokens.append(token)
+            completion.logprobs.append(logprob)
             completion.versions.append(self._version)
-            if tokens[index] in request.stop_tokens:
+            if token in request.stop_tokens:
                 completion.finish = Finish.STOP
-                known = (*request.tokens, *completion.tokens[:-1])
-                self._between_turns[request.key] = known, self._cache.memory(index)
-            elif len(completion.tokens) < request.max_tokens:
+            elif len(completion.tokens) < request.max_tokens and len(row.tokens) < self.longest:
                 continue
-            finished.append(completion)
-            self._cache.remove(index)
-            rows[index] = rows[-1]
-            rows.pop()
-        return finished
+            finished.append(self._rows.pop(request.key))
+        for row in finished:
+            self._take_out(row)
+        return [row.completion for row in finished]
+
+
+def _same_prompt(row: Row, other: Row) -> bool:
+    return row.request.adapter == other.request.adapter and row.tokens == other.tokens

@@ -17,7 +17,7 @@ class EngineConfig(Settings):
     cache_gib: float = Field(default=2.0, gt=0)  # the built-in engine's cache, on its device
     host_cache_gib: float = Field(default=1.0, ge=0)  # for what that cache evicts
     prefix_cache: bool = True
-    #: The part of the batch and of the cache that each class of request may take while another class waits.
+    #: The part of the batch and of the cache that each class of request may take. In a run, a class is a domain.
     shares: dict[str, Annotated[float, Field(gt=0, le=1)]] = Field(default_factory=dict)
     routing_replay: bool = False  # the trainer uses the experts that the sampler chose
     vllm: VllmConfig = VllmConfig()

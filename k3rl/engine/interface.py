@@ -17,7 +17,9 @@ class Request:
     temperature: float = 1.0  # 0 is greedy
     seed: int = 0
     kind: str = "rollout"  # its class, which `EngineConfig.shares` may give a budget
-    adapter: str | None = None  # one of the model's LoRA adapters, if not the active one
+    adapter: str | None = None  # one of the model's LoRA adapters, or "" for none; by default the active one
+    top_k: int = 0  # these two narrow the distribution, so they are for serving and never for training
+    top_p: float = 1.0
     routed: int = 0  # leading tokens whose routes the caller already has
 
 
@@ -40,6 +42,7 @@ class Completion:
     versions: list[int] = field(default_factory=list)
     finish: Finish = Finish.LENGTH
     routes: list[bytes] = field(default_factory=list)
+    cached: int = 0  # tokens of the prompt that came from the prefix cache
 
 
 class Engine(Protocol):
@@ -58,7 +61,7 @@ class Engine(Protocol):
         """End every request, and return what each has so far. A request for its tokens and those goes on with it."""
 
     def release(self, key: int) -> None:
-        """Forget a conversation that has ended."""
+        """Free what only a conversation that has ended would want."""
 
     def sleep(self) -> None:
         """Leave the device's memory to the trainer until `weights_changed`. No request may be unfinished."""

@@ -17,12 +17,26 @@ def uniforms(seeds: Sequence[int], positions: Sequence[int]) -> Tensor:
     return torch.from_numpy(((x ^ (x >> np.uint64(31))) >> np.uint64(11)) * 2.0**-53)
 
 
-def sample(logits: Tensor, temperatures: Sequence[float], draws: Tensor) -> tuple[list[int], list[float]]:
+def _narrow(logits: Tensor, top_k: int, top_p: float) -> None:
+    """Keep the `top_k` likeliest tokens of one row, and of those the fewest whose probability reaches `top_p`."""
+    values, tokens = logits.topk(min(top_k or len(logits), len(logits)))
+    probabilities = values.softmax(0)
+    kept = max(1, int((probabilities.cumsum(0) - probabilities < top_p).sum()))
+    logits.fill_(-torch.inf)[tokens[:kept]] = values[:kept]
+
+
+def sample(
+    logits: Tensor, temperatures: Sequence[float], draws: Tensor, cuts: Sequence[tuple[int, float]] = ()
+) -> tuple[list[int], list[float]]:
     """One token and its log-probability for each row of [rows, vocab], by inverting the distribution function.
 
     A row at temperature 0 takes the likeliest token, and reports its log-probability at temperature 1.
+    `cuts` are the rows' top-k and top-p.
     """
     logits = logits.float() / torch.tensor([t or 1.0 for t in temperatures], device=logits.device)[:, None]
+    for row, (top_k, top_p) in enumerate(cuts):
+        if top_k or top_p < 1:
+            _narrow(logits[row], top_k, top_p)
     logprobs = logits.log_softmax(-1)
     below = logprobs.exp().cumsum(-1, dtype=torch.float64)
     if not below[:, -1].isfinite().all():

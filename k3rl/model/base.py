@@ -23,6 +23,8 @@ class LanguageModel(nn.Module, ABC):
     side_files: dict[str, bytes]
     #: The folder that it was loaded from, if any. Under an unmerged adapter, that is the base's.
     folder: Path | None = None
+    #: Whether its layers see padded sequences instead of flat tokens.
+    pads = False
     #: The longest sequence that the model can read.
     context_length: int
 

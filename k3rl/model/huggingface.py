@@ -1,4 +1,4 @@
-"""Hugging Face causal LMs, run by transformers' own modules."""
+"""Hugging Face causal LMs, held in transformers' own modules."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -8,40 +8,18 @@ import torch
 import transformers
 from torch import Tensor, nn
 
-import k3rl_kernels as kernels
 from k3rl.errors import InputError
+from k3rl.model import llama
 from k3rl.model.base import LanguageModel
 from k3rl.model.layout import Layout
 from k3rl.model.shards import Shards
 
-#: Families whose only cross-token operation is full causal attention, and whose head is a plain matrix.
-PACKABLE = {"llama", "mistral", "qwen2", "qwen3"}
-
-
-def _halves(entries: Tensor) -> tuple[Tensor, Tensor]:
-    k, v = entries.chunk(2, -1)
-    return k, v
-
-
-def _attention(
-    module: Any, q: Tensor, k: Tensor, v: Tensor, mask: None, *, layout: Layout, scaling: float, **_: Any
-) -> tuple[Tensor, None]:
-    """transformers' attention interface, on q, k, v [1, heads, tokens, d]."""
-    q, k, v = (x.squeeze(0).transpose(0, 1) for x in (q, k, v))
-    return layout.attend(module.layer_idx, q, torch.cat([k, v], -1), _halves, scaling)[None], None
-
-
-transformers.AttentionInterface.register("k3rl", _attention)
-
-
-class _Linear(nn.Linear):
-    def forward(self, x: Tensor) -> Tensor:
-        product = kernels.linear(x, self.weight)
-        return product if self.bias is None else product + self.bias
-
 
 def is_packable(config: Any) -> bool:
-    return config.model_type in PACKABLE and getattr(config, "sliding_window", None) is None
+    """Some rotations depend on the longest sequence in the batch, which no cache can follow."""
+    rotation = (getattr(config, "rope_parameters", None) or {}).get("rope_type")
+    windowed = getattr(config, "sliding_window", None) is not None
+    return config.model_type in llama.FAMILIES and not windowed and rotation not in ("dynamic", "longrope")
 
 
 def read_config(folder: Path, trust_remote_code: bool = False) -> Any:
@@ -65,8 +43,7 @@ class PackedModel(LanguageModel):
         return self.inner.get_output_embeddings().weight
 
     def features(self, tokens: Tensor, layout: Layout) -> Tensor:
-        out = self.inner.model(tokens[None], position_ids=layout.positions[None], use_cache=False, layout=layout)
-        return out.last_hidden_state.squeeze(0)
+        return llama.features(self.inner.model, tokens, layout)
 
     def save(self, folder: Path, training_state: bool) -> None:
         dtype = self.head.dtype if training_state else self._stored_dtype
@@ -102,6 +79,8 @@ class PackedModel(LanguageModel):
 class PaddedModel(PackedModel):
     """Any other causal LM. It remembers only tokens, and reads each padded sequence again at every step."""
 
+    pads = True
+
     def features(self, tokens: Tensor, layout: Layout) -> Tensor:
         """The logits themselves, since such a model may scale or cap them after its head."""
         sequences = [whole.flatten() for whole in layout.recall(0, tokens[:, None, None])]
@@ -125,7 +104,6 @@ def load(folder: Path, dtype: torch.dtype, device: torch.device, trust_remote_co
             dtype=dtype,
             use_safetensors=True,
             trust_remote_code=trust_remote_code,
-            attn_implementation="k3rl" if packable else None,
             output_loading_info=True,
             ignore_mismatched_sizes=True,  # reported below, by name
         )
@@ -136,8 +114,7 @@ def load(folder: Path, dtype: torch.dtype, device: torch.device, trust_remote_co
         raise InputError(f"{where}: {name} has shape {list(stored)}, but config.json calls for {list(wanted)}.")
     if report["missing_keys"]:
         raise InputError(f"{shards.listing} lacks {min(report['missing_keys'])}, which config.json calls for.")
-    for part in inner.modules():
-        if packable and type(part) is nn.Linear:
-            part.__class__ = _Linear
+    if packable:
+        llama.adopt(inner)
     # Dropout stays off in training too, or the trainer and the sampler would disagree.
     return (PackedModel if packable else PaddedModel)(inner.to(device).eval(), stored_dtype)

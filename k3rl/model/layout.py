@@ -1,8 +1,8 @@
 """How a flat run of tokens divides into sequences, and what those sequences remember.
 
 A model sees tokens as [tokens, ...] and asks its layout for the three operations that cross tokens.
-`Packed` serves training and prefill, `Decoding` one new token for each cached sequence. So the trainer
-and the engine run one model definition.
+`Packed` serves training, and the engine has layouts over its paged cache. So the trainer and the engine
+run one model definition.
 """
 
 from collections.abc import Callable, Sequence
@@ -30,6 +30,9 @@ class Memory:
 
 
 class Layout(Protocol):
+    #: Whether queries are so few that MLA should attend to its latents instead of expanding them.
+    absorbs: bool
+
     @property
     def positions(self) -> Tensor:
         """[tokens]: each token's position in its sequence."""
@@ -97,6 +100,8 @@ class Packed:
     With `remember`, `memories` holds each sequence's memory after the forward pass.
     `routes` [tokens, routed layers * k] are experts to use instead of the routers' choice, except where negative.
     """
+
+    absorbs = False
 
     def __init__(
         self,

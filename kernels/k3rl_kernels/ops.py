@@ -9,8 +9,8 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
-from k3rl_kernels import eager
-from k3rl_kernels.eager import few_rows, norm
+from k3rl_kernels import cpu, eager
+from k3rl_kernels.eager import norm
 from k3rl_kernels.formats import BLOCK, Format, Quantized
 
 _HAS_TRITON = importlib.util.find_spec("triton") is not None
@@ -81,7 +81,22 @@ def situ_glu(gate: Tensor, up: Tensor, limits: tuple[float, float]) -> Tensor:
 
 def linear(x: Tensor, weight: Tensor) -> Tensor:
     """x weight^T, for x [..., in]. On a CPU it is quicker than PyTorch's for the few rows of a decoding step."""
-    return few_rows.linear(x, weight) if few_rows.is_worthwhile(x, weight) else torch.nn.functional.linear(x, weight)
+    out = cpu.linear(x, weight)
+    return torch.nn.functional.linear(x, weight) if out is None else out
+
+
+def paged_attention(q: Tensor, k: Tensor, v: Tensor, table: Tensor, lengths: Tensor, scale: float) -> Tensor:
+    """Attention of one query for each row, q [rows, heads, d], over that row's cache. No gradient.
+
+    k, v: [pages, key heads, page size, d], slices of one store's last dimension. The page size is 16, 32, 64, ...
+    table: int64 [rows, most pages], each row's pages in order. lengths: int64 [rows], at least 1.
+    """
+    if k.stride() != v.stride() or k.stride(-1) != 1 or table.stride(-1) != 1 or q.shape[-1] != k.shape[-1]:
+        raise ValueError("k and v must be slices of one store, k as wide as q, and the table's rows contiguous")
+    if table.dtype != torch.long or lengths.dtype != torch.long or not lengths.is_contiguous():
+        raise ValueError("table and lengths must be int64, and lengths contiguous")
+    out = cpu.paged_attention(q, k, v, table, lengths, scale)
+    return implementation(q).paged_attention(q, k, v, table, lengths, scale) if out is None else out
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:

@@ -55,3 +55,5 @@ with torch.device("meta"):
         kernels.grouped_matmul(x, counts, kernels.expert_weight(weight), mxfp8=mxfp8)
     kernels.situ_glu(x, x, (4.0, 25.0)).sum().backward()
     kernels.fake_quantize(x, kernels.MXFP8)
+    latents, table = x.new_empty(4096, 1, 16, 576), counts.new_empty(16, 256)
+    kernels.paged_attention(x.new_empty(16, 96, 576), latents, latents[..., :512], table, counts[:16], 0.1)

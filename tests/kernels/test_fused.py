@@ -5,7 +5,7 @@ from fla.ops.attnres.naive import naive_attnres
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import k3rl_kernels as kernels
-from support import assert_close, assert_same_function
+from support import assert_same_function
 
 
 @pytest.mark.parametrize(("blocks", "tokens", "width"), [(2, 1, 16), (5, 70, 96), (9, 3, 7168)])
@@ -16,24 +16,6 @@ def test_attn_res_mix_matches_fla(device, blocks, tokens, width):
         lambda query, *v: naive_attnres(query, v, torch.ones(width), rms_eps=1e-5),
         [2 * width**-0.5 * torch.randn(width), *values],
     )
-
-
-@pytest.mark.parametrize("shape", [(1, 200), (1, 7, 200), (40, 200)])
-def test_linear_matches_pytorch_for_few_rows_and_many(shape):
-    x, weight = torch.randn(shape), torch.randn(400, 200)
-    with torch.inference_mode():
-        assert_close(kernels.linear(x, weight), x @ weight.T, 1e-5)
-    assert_same_function(kernels.linear, F.linear, [x, weight])
-
-
-@pytest.mark.parametrize("room", [0, 2**31], ids=["as it is", "packed"])
-def test_linear_follows_a_changed_matrix(monkeypatch, room):
-    monkeypatch.setattr("k3rl_kernels.eager.few_rows._MOST_PACKED_BYTES", room)
-    x, weight = torch.randn(3, 200), torch.nn.Parameter(torch.randn(400, 200))
-    for change in weight.detach().neg_, lambda: setattr(weight, "data", torch.randn(400, 200)), lambda: None:
-        with torch.inference_mode():
-            assert_close(kernels.linear(x, weight), x @ weight.T, 1e-5)
-        change()
 
 
 def test_rms_norm_matches_pytorch(device):

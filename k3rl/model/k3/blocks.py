@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 import k3rl_kernels as kernels
 
-_FULL_ROWS = 16
+_FULL_ROWS, _SMALL = 16, 2**16
 
 
 class Linear(nn.Linear):
@@ -21,9 +21,9 @@ class Linear(nn.Linear):
     def forward(self, x: Tensor) -> Tensor:
         # For a handful of rows, CPU libraries add in another order. Padding gives a token the same rounding
         # in decoding as in one pass, which matters because later layers can magnify it hundreds of times.
-        if (rows := x.shape[-2]) < _FULL_ROWS and x.is_cpu:
+        if (rows := x.shape[-2]) < _FULL_ROWS and x.is_cpu and self.weight.numel() < _SMALL:
             return F.linear(F.pad(x, (0, 0, 0, _FULL_ROWS - rows)), self.weight).narrow(-2, 0, rows)
-        return F.linear(x, self.weight)
+        return kernels.linear(x, self.weight)
 
 
 class RMSNorm(nn.Module):

@@ -3,7 +3,6 @@
 import torch
 from torch import Tensor, nn
 
-from k3rl.model.decoding import Decoding
 from k3rl.model.k3.blocks import Linear, RMSNorm
 from k3rl.model.k3.config import K3Config
 from k3rl.model.layout import Layout, Packed
@@ -50,7 +49,7 @@ class MLA(nn.Module):
                 self._note_largest_logits(q.detach(), k.detach(), layout, *self.watch)
             return k, v
 
-        if isinstance(layout, Decoding):
+        if layout.absorbs:
             out = self._attend_absorbed(q, entries, layout).flatten(1)
         else:
             out = layout.attend(self.layer, q, entries, expand, self.scale).flatten(1)
@@ -64,15 +63,15 @@ class MLA(nn.Module):
         k, v = both.split([config.key_dim, config.value_dim], -1)
         return torch.cat([k, shared_key.expand(-1, config.mla_heads, -1)], -1), v
 
-    def _attend_absorbed(self, q: Tensor, entries: Tensor, layout: Decoding) -> Tensor:
+    def _attend_absorbed(self, q: Tensor, entries: Tensor, layout: Layout) -> Tensor:
         """Move `kv_b_proj` onto the query and the output, so that a step reads only the cached latents."""
         config = self.config
         per_head = self.kv_b_proj.weight.unflatten(0, (config.mla_heads, -1))
         to_key, to_value = per_head.split([config.key_dim, config.value_dim], 1)
         own, shared = q.split([config.key_dim, config.shared_key_dim], -1)
         q = torch.cat([(own.transpose(0, 1) @ to_key).transpose(0, 1), shared], -1)
-        latents = layout.attend(self.layer, q, entries, lambda cached: (cached, cached), self.scale)
-        return (latents[..., : config.kv_rank].transpose(0, 1) @ to_value.mT).transpose(0, 1)
+        latents = layout.attend(self.layer, q, entries, lambda kept: (kept, kept[..., : config.kv_rank]), self.scale)
+        return (latents.transpose(0, 1) @ to_value.mT).transpose(0, 1)
 
     def _note_largest_logits(self, q: Tensor, k: Tensor, layout: Packed, threshold: float, largest: Tensor) -> None:
         # |q||k| bounds every logit, and usually shows at once that no head needs clipping.

@@ -1,5 +1,6 @@
 """The PyTorch version of each operation. It runs wherever Triton does not."""
 
+from k3rl_kernels.eager.attention import paged_attention
 from k3rl_kernels.eager.attn_res import attn_res_mix
 from k3rl_kernels.eager.experts import expert_weight, grouped_matmul
 from k3rl_kernels.eager.glu import situ_glu
@@ -14,6 +15,7 @@ __all__ = [
     "expert_weight",
     "fake_quantize",
     "grouped_matmul",
+    "paged_attention",
     "quantize",
     "recurrent_kda",
     "situ_glu",

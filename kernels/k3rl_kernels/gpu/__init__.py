@@ -1,5 +1,6 @@
 """The Triton version of each operation. `k3rl_kernels.eager` has the same names."""
 
+from k3rl_kernels.gpu.attention import paged_attention
 from k3rl_kernels.gpu.attn_res import attn_res_mix
 from k3rl_kernels.gpu.experts import expert_weight, grouped_matmul
 from k3rl_kernels.gpu.glu import situ_glu
@@ -15,6 +16,7 @@ __all__ = [
     "expert_weight",
     "fake_quantize",
     "grouped_matmul",
+    "paged_attention",
     "quantize",
     "recurrent_kda",
     "situ_glu",

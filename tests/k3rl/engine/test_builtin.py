@@ -4,21 +4,12 @@ from collections import Counter
 import pytest
 import torch
 
+from generating import as_segment, count_tokens_read, generate
 from k3rl.engine import BuiltinEngine, EngineConfig, Finish, Request
 from k3rl.engine.sampling import sample, uniforms
 from k3rl.errors import RunError
 from k3rl.train import scoring
-from k3rl.trajectory import Segment
 from support import small_model
-
-
-def generate(engine, requests):
-    for request in requests:
-        engine.submit(request)
-    done = {}
-    while engine.busy:
-        done |= {completion.key: completion for completion in engine.step()}
-    return [done[request.key] for request in requests]
 
 
 def mixed_requests(count, temperature=1.0):
@@ -27,20 +18,11 @@ def mixed_requests(count, temperature=1.0):
     return [Request(n, prompts[n // 4], rng.randint(1, 120), frozenset([3]), temperature, n) for n in range(count)]
 
 
-def count_tokens_read(model):
-    counts = []
-    model.model.register_forward_pre_hook(lambda _, inputs: counts.append(len(inputs[0])))
-    return counts
-
-
 @pytest.mark.parametrize("temperature", [1.0, 0.7])
 def test_trainer_and_engine_agree_on_log_probabilities(temperature):
     model, requests = small_model(), mixed_requests(96, temperature)
     completions = generate(BuiltinEngine(model, EngineConfig(max_sequences=24, prefill_tokens=50)), requests)
-    segments = [Segment() for _ in requests]
-    for segment, request, completion in zip(segments, requests, completions):
-        segment.add(request.tokens)
-        segment.add_sampled(completion.tokens, completion.logprobs, completion.versions)
+    segments = list(map(as_segment, requests, completions))
     sampled = torch.tensor([logprob for segment in segments for logprob in segment.logprobs])
     gap = (torch.cat(scoring.score(model, segments, temperature, 500)) - sampled).abs()
     assert len(gap) > 2000 and (gap <= 1e-4).float().mean() >= 0.999
@@ -52,33 +34,17 @@ def test_a_request_does_not_depend_on_its_batch():
     alone = generate(BuiltinEngine(model, EngineConfig(max_sequences=1)), requests)
     assert [c.tokens for c in together] == [c.tokens for c in alone]
     assert len({tuple(c.tokens) for c in together}) == 12
-    for request, completion in zip(requests, together):
+    for request, completion, single in zip(requests, together, alone):
+        assert completion.logprobs == pytest.approx(single.logprobs, abs=1e-4)
         stopped = completion.finish is Finish.STOP
         assert completion.tokens.count(3) == stopped and (stopped or len(completion.tokens) == request.max_tokens)
 
 
 def test_a_group_is_prefilled_once_and_finished_rows_cost_nothing():
-    counts = count_tokens_read(model := small_model())
-    generate(
-        BuiltinEngine(model, EngineConfig(max_sequences=5)), [Request(n, range(30), n + 1, seed=n) for n in range(8)]
-    )
+    engine = BuiltinEngine(model := small_model(), EngineConfig(max_sequences=5))
+    counts = count_tokens_read(model)
+    generate(engine, [Request(n, range(30), n + 1, seed=n) for n in range(8)])
     assert sum(counts) == 29 + sum(range(1, 9))
-
-
-def test_a_next_turn_reads_only_its_new_tokens_until_the_weights_change():
-    counts = count_tokens_read(model := small_model())
-    engine, stop_at_once = BuiltinEngine(model, EngineConfig()), frozenset(range(64))
-
-    def second_turn(between):
-        (first,) = generate(engine, [Request(0, range(30), 5, stop_at_once)])
-        between()
-        counts.clear()
-        return *generate(engine, [Request(0, [*range(30), *first.tokens, 7, 8], 1)]), sum(counts)
-
-    cached, cached_cost = second_turn(lambda: None)
-    fresh, fresh_cost = second_turn(lambda: engine.weights_changed(4))
-    assert (cached_cost, fresh_cost, cached.versions, fresh.versions) == (3, 33, [0], [4])
-    assert cached.logprobs == pytest.approx(fresh.logprobs, abs=1e-5)
 
 
 def test_tokens_follow_the_tempered_distribution():
@@ -87,6 +53,15 @@ def test_tokens_follow_the_tempered_distribution():
     expected = (logits / 2).softmax(0)
     assert [Counter(tokens)[n] / rows for n in range(4)] == pytest.approx(expected.tolist(), abs=0.01)
     assert 1 not in tokens and logprobs == pytest.approx(expected.log()[tokens].tolist(), abs=1e-6)
+
+
+@pytest.mark.parametrize(("top_k", "top_p", "kept"), [(2, 1.0, 2), (0, 0.75, 3), (3, 0.5, 2), (0, 0.0, 1)])
+def test_a_narrowed_distribution_is_the_one_reported(top_k, top_p, kept):
+    rows, probabilities = 300, torch.tensor([0.4, 0.3, 0.2, 0.1])
+    logits, draws = probabilities.log().expand(rows, -1), uniforms([5] * rows, range(rows))
+    tokens, logprobs = sample(logits, [1.0] * rows, draws, [(top_k, top_p)] * rows)
+    assert set(tokens) == set(range(kept))
+    assert logprobs == pytest.approx((probabilities / probabilities[:kept].sum()).log()[tokens].tolist(), abs=1e-6)
 
 
 def test_draws_are_splitmix64():

@@ -1,0 +1,92 @@
+"""Sequences in the paged cache: starting one from a cached prefix, growing it, and leaving its prefix for others."""
+
+from dataclasses import dataclass, field
+
+from k3rl.engine.config import EngineConfig
+from k3rl.engine.interface import Completion, Request
+from k3rl.engine.pages import PAGE, CacheShape, Capacity, Pages, States
+from k3rl.engine.prefixes import Block, Prefixes
+
+
+def pages_for(tokens: int) -> int:
+    return -(-tokens // PAGE)
+
+
+@dataclass(eq=False)
+class Row:
+    """A request on its way through the engine."""
+
+    request: Request
+    completion: Completion
+    tokens: list[int]  # the prompt and what has been sampled
+    arrival: int
+    length: int = 0  # of those tokens, the ones in the cache
+    table: list[int] = field(default_factory=list)  # their pages
+    blocks: list[Block] = field(default_factory=list)  # the root, and the whole pages that are in the prefix cache
+    states: States = field(default_factory=dict)  # after them; a decoding row's are in `Pages.states` instead
+
+
+class Cache:
+    def __init__(self, shape: CacheShape, capacity: Capacity, config: EngineConfig) -> None:
+        self.pages, self._shares = Pages(shape, capacity), config.prefix_cache
+        self.prefixes = Prefixes(self.pages, int(config.host_cache_gib * 2**30))
+
+    def start(self, row: Row, spare: int) -> bool:
+        """Give `row` pages for all its tokens, filled as far as they are cached. False unless `spare` would be left."""
+        found = self.prefixes.match(row.request.adapter, row.tokens, len(row.tokens) - 1)
+        path, whole, states = found.path(), found.end // PAGE, found.states or self.pages.shape.states
+        in_use = sum(block.users > 0 for block in path)
+        if self.prefixes.available < pages_for(len(row.tokens)) + len(path) - whole - in_use + spare:
+            return False
+        row.table, row.length = self.prefixes.use(path), found.end
+        row.blocks = [path[0].parent or found if path else found, *path[:whole]]
+        row.states = {key: x.to(self.pages.device) for key, x in states.items()}
+        if len(path) > whole:  # a leaf's page is shared, so the row writes to a copy
+            row.table[-1] = self.prefixes.new_page(self.pages.content(shared := row.table[-1]))
+            self.pages.let_go(shared)
+            self.prefixes.unuse(path[whole:])
+        row.table += [self.prefixes.new_page() for _ in range(pages_for(len(row.tokens)) - len(row.table))]
+        return True
+
+    def grow(self, row: Row) -> bool:
+        """Make room for the row's next token, if there is any."""
+        if row.length == PAGE * len(row.table):
+            if not self.prefixes.available:
+                return False
+            row.table.append(self.prefixes.new_page())
+        return True
+
+    def publish(self, row: Row, owner: int | None, goes_on: bool) -> None:
+        """Put the row's cached tokens and its `states` into the prefix cache."""
+        if not self._shares:
+            return
+        for number in range(len(row.blocks) - 1, row.length // PAGE):
+            tokens, own = tuple(row.tokens[number * PAGE : (number + 1) * PAGE]), row.table[number]
+            row.blocks.append(block := self.prefixes.extend(row.blocks[-1], tokens, own, owner))
+            assert block.page is not None
+            row.table[number] = self.pages.hold(block.page)  # another's, if that computed the same tokens first
+            self.pages.let_go(own)
+        if not (rest := tuple(row.tokens[row.blocks[-1].end : row.length])):
+            if row.length:
+                self.prefixes.checkpoint(row.blocks[-1], row.states)
+        elif not goes_on or self.prefixes.available:
+            page = row.table[row.length // PAGE]
+            page = self.prefixes.new_page(self.pages.content(page)) if goes_on else self.pages.hold(page)
+            leaf = self.prefixes.extend(row.blocks[-1], rest, page, owner)
+            self.pages.let_go(page)
+            self.prefixes.checkpoint(leaf, row.states)
+            self.prefixes.unuse([leaf])
+
+    def leave(self, row: Row) -> None:
+        for page in row.table:
+            self.pages.let_go(page)
+        self.prefixes.unuse(row.blocks[1:])
+        row.length, row.table, row.blocks, row.states = 0, [], [], {}
+
+    def routes(self, row: Row) -> list[bytes]:
+        """Those of the row's cached tokens that its completion does not have yet."""
+        if not self.pages.shape.routes:
+            return []
+        first = row.request.routed + len(row.completion.routes)
+        routes = self.pages.routes[row.table[first // PAGE :]].flatten(0, 1)[first % PAGE :]
+        return [route.tobytes() for route in routes[: max(0, row.length - first)].cpu().numpy()]

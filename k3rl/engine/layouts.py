@@ -1,0 +1,76 @@
+"""The layouts through which a model reads and writes the paged cache."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+import k3rl_kernels as kernels
+from k3rl.engine.pages import PAGE, Pages
+from k3rl.model.layout import Expand, Memory, Packed, sum_taps
+
+_FEW_QUERIES = 128  # for each cached token, below which it is cheaper to absorb MLA's projections than to expand
+
+
+class _Paged:
+    """Token n of a sequence is in its page n // PAGE."""
+
+    positions: Tensor
+    sequence_of_token: Tensor
+
+    def _place(self, pages: Pages, tables: Sequence[list[int]], totals: list[int]) -> None:
+        widest = max(map(len, tables))
+        self._pages, self._totals = pages, totals
+        self._table = torch.tensor([table + [0] * (widest - len(table)) for table in tables], device=pages.device)
+        self._page, self._slot = self._table[self.sequence_of_token, self.positions // PAGE], self.positions % PAGE
+
+    def _append(self, layer: int, entries: Tensor) -> Tensor:
+        store = self._pages.layers[layer]
+        store[self._page, :, self._slot] = entries
+        return store
+
+    def recall(self, layer: int, entries: Tensor) -> list[Tensor]:
+        store = self._append(layer, entries).transpose(1, 2)
+        return [store[table[: -(-n // PAGE)]].flatten(0, 1)[:n] for table, n in zip(self._table, self._totals)]
+
+    def route(self, layer: int, chosen: Tensor) -> Tensor:
+        if self._pages.shape.routes:
+            routes = self._pages.routes.unflatten(2, (-1, chosen.shape[1]))
+            routes[self._page, self._slot, layer] = chosen.to(routes.dtype)
+        return chosen
+
+
+class Prefill(_Paged, Packed):  # type: ignore[misc]
+    """Several tokens of each sequence. `past` gives lengths and states, and `memories` gets the new states."""
+
+    def __init__(self, pages: Pages, tables: Sequence[list[int]], past: Sequence[Memory], lengths: list[int]) -> None:
+        super().__init__(lengths, pages.device, past, remember=True)
+        self._place(pages, tables, [memory.length for memory in self.memories])
+        pairs = sum(new * total for new, total in zip(lengths, self._totals))
+        self.absorbs = pairs < _FEW_QUERIES * sum(memory.length for memory in past) and max(lengths) < _FEW_QUERIES
+
+
+class Decoding(_Paged):
+    """One token of each sequence. The nth has the nth row of `Pages.states`, which is updated in place."""
+
+    absorbs = True
+
+    def __init__(self, pages: Pages, tables: Sequence[list[int]], positions: list[int]) -> None:
+        self.positions = torch.tensor(positions, device=pages.device)
+        self.sequence_of_token = torch.arange(len(positions), device=pages.device)
+        self._lengths = self.positions + 1
+        self._place(pages, tables, [position + 1 for position in positions])
+
+    def convolve(self, layer: int, x: Tensor, taps: Tensor) -> Tensor:
+        recent = self._pages.states[layer, "conv"][: len(x)]
+        window = torch.cat([recent, x[:, None]], 1)
+        recent.copy_(window[:, 1:])
+        return sum_taps(window.unbind(1), taps)
+
+    def delta_rule(self, layer: int, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor) -> Tensor:
+        return kernels.recurrent_kda(q, k, v, g, beta, self._pages.states[layer, "kda"][: len(q)])
+
+    def attend(self, layer: int, q: Tensor, entries: Tensor, expand: Expand, scale: float) -> Tensor:
+        """`expand` sees the whole store here, so it may only slice the last dimension."""
+        k, v = expand(self._append(layer, entries))
+        return kernels.paged_attention(q, k, v, self._table, self._lengths, scale)

@@ -1,0 +1,68 @@
+"""The forward pass of Llama-style models over transformers' own modules, on flat tokens and with few operations."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+import k3rl_kernels as kernels
+from k3rl.model.layout import Layout
+
+#: Families whose only cross-token operation is full causal attention, and whose head is a plain matrix.
+FAMILIES = {"llama", "mistral", "qwen2", "qwen3"}
+
+
+def _halves(entries: Tensor) -> tuple[Tensor, Tensor]:
+    k, v = entries.chunk(2, -1)
+    return k, v
+
+
+def _rotate(x: Tensor, cos: Tensor, signed_sin: Tensor) -> Tensor:
+    return (x.roll(x.shape[-1] // 2, -1) * signed_sin).addcmul_(x, cos)
+
+
+class _Linear(nn.Linear):
+    def forward(self, x: Tensor) -> Tensor:
+        product = kernels.linear(x, self.weight)
+        return product if self.bias is None else product + self.bias
+
+
+class _Norm(nn.Module):
+    weight: Tensor
+    variance_epsilon: float
+
+    def forward(self, x: Tensor) -> Tensor:
+        return kernels.rms_norm(x, self.weight.float(), self.variance_epsilon)
+
+
+class _Layer(nn.Module):
+    def forward(self: Any, x: Tensor, layout: Layout, cos: Tensor, signed_sin: Tensor) -> Tensor:
+        attention, normed = self.self_attn, self.input_layernorm(x)
+        shape = len(x), -1, attention.head_dim
+        q, k, v = (proj(normed).view(shape) for proj in (attention.q_proj, attention.k_proj, attention.v_proj))
+        if "q_norm" in attention._modules:
+            q, k = attention.q_norm(q), attention.k_norm(k)
+        entries = torch.cat([_rotate(k, cos, signed_sin), v], -1)
+        out = layout.attend(attention.layer_idx, _rotate(q, cos, signed_sin), entries, _halves, attention.scaling)
+        x = x + attention.o_proj(out.flatten(1))
+        return x + self.mlp(self.post_attention_layernorm(x))
+
+
+def adopt(inner: Any) -> None:
+    """Give a transformers model's modules the forward passes of this file. Their weights and names stay."""
+    norm = type(inner.model.norm)
+    for part in inner.modules():
+        if type(part) in (nn.Linear, norm):
+            part.__class__ = _Linear if type(part) is nn.Linear else _Norm
+    for layer in inner.model.layers:
+        layer.__class__ = _Layer
+
+
+def features(stack: Any, tokens: Tensor, layout: Layout) -> Tensor:
+    x = stack.embed_tokens(tokens)
+    cos, sin = (wave[0, :, None] for wave in stack.rotary_emb(x, layout.positions[None]))
+    first, second = sin.chunk(2, -1)
+    signed_sin = torch.cat([-first, second], -1)
+    for layer in stack.layers:
+        x = layer(x, layout, cos, signed_sin)
+    return stack.norm(x)

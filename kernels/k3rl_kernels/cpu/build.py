@@ -1,0 +1,55 @@
+"""Compiles a C kernel for this CPU and for given sizes, once. It takes about a second."""
+
+import ctypes
+import hashlib
+import logging
+import os
+import platform
+import subprocess
+import tempfile
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+
+_FOLDER = Path(__file__).parent
+_FLAGS = ["-O3", "-march=native", "-ffp-contract=fast", "-fno-trapping-math", "-fopenmp", "-shared", "-fPIC"]
+_FLAGS += ["-mprefer-vector-width=512"] if platform.machine() == "x86_64" else []
+Kernel = Callable[..., int]
+
+
+def _compile(*arguments: str) -> bytes:
+    command = [os.environ.get("CC", "cc"), *_FLAGS, *arguments]
+    return subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, check=True).stdout
+
+
+@cache
+def _target() -> bytes:
+    """The compiler's own macros name its version and this CPU's instructions. Nodes may share a home folder."""
+    return _compile("-dM", "-E", "-x", "c", "-")
+
+
+@cache
+def _warn() -> None:
+    if platform.system() == "Linux":  # elsewhere the system's compiler has no OpenMP
+        logging.getLogger(__name__).warning("Decoding on this CPU is faster with a C compiler. Install gcc, or set CC.")
+
+
+@cache
+def kernel(name: str, arguments: int, **sizes: int) -> Kernel | None:
+    """The function `run` of `name`.c, whose arguments are addresses and 64-bit numbers. None without a compiler."""
+    source, defined = _FOLDER / f"{name}.c", [f"-D{size}={value}" for size, value in sizes.items()]
+    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "k3rl/kernels"
+    try:
+        inputs = source.read_bytes(), (_FOLDER / "vectors.h").read_bytes(), _target(), str(_FLAGS + defined).encode()
+        path = folder / f"{name}-{hashlib.sha256(b''.join(inputs)).hexdigest()[:24]}.so"
+        if not path.exists():
+            folder.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryDirectory(dir=folder) as scratch:
+                _compile(*defined, str(source), "-o", f"{scratch}/built")
+                Path(scratch, "built").replace(path)
+        function = ctypes.CDLL(str(path)).run
+    except (OSError, subprocess.CalledProcessError):
+        _warn()
+        return None
+    function.argtypes = [ctypes.c_int64] * arguments
+    return function

@@ -1,0 +1,67 @@
+import pytest
+import torch
+import torch.nn.functional as F
+
+import k3rl_kernels as kernels
+from k3rl_kernels import cpu
+from k3rl_kernels.cpu import build
+from support import assert_close, assert_same_function
+
+SHAPES = pytest.mark.parametrize(
+    ("heads", "group", "width", "keys", "values"),
+    [(3, 3, 128, slice(0, 64), slice(64, None)), (1, 18, 76, slice(None), slice(0, 50))],
+    ids=["grouped", "latent"],
+)
+
+
+def check_paged_attention(attend, heads, group, width, keys, values, lengths):
+    store, q = (
+        torch.randn(60, 2, heads, 16, width)[:, 1],
+        3 * torch.randn(len(lengths), heads * group, width)[..., keys],
+    )
+    table = torch.stack([torch.randperm(60)[: max(lengths) // 16 + 1] for _ in lengths])
+    out = attend(q, store[..., keys], store[..., values], table, torch.tensor(lengths), 0.2)
+    for row, length in enumerate(lengths):
+        own = store[table[row]].transpose(0, 1).flatten(1, 2)[:, :length].double()
+        query = q[row, :, None].double()
+        expected = F.scaled_dot_product_attention(query, own[..., keys], own[..., values], scale=0.2, enable_gqa=True)
+        assert_close(out[row], expected[:, 0], 1e-5)
+
+
+@SHAPES
+def test_paged_attention_matches_dense(device, heads, group, width, keys, values):
+    check_paged_attention(
+        kernels.paged_attention, heads, group, width, keys, values, [1, 17, 530 if heads == 1 else 32]
+    )
+
+
+@pytest.fixture
+def compiler():
+    if not build.kernel("linear", 6, K=200):
+        pytest.skip("there is no C compiler with OpenMP")
+
+
+@SHAPES
+def test_compiled_attention_matches_dense(compiler, heads, group, width, keys, values):
+    check_paged_attention(cpu.paged_attention, heads, group, width, keys, values, [1, 15, 16, 17, 530])
+
+
+@torch.no_grad()
+def test_compiled_products_match_and_a_row_does_not_depend_on_its_batch(compiler):
+    x, weight = torch.randn(70, 400)[:, ::2], torch.randn(401, 200)
+    whole = cpu.linear(x, weight)
+    assert_close(whole, x.double() @ weight.double().T, 1e-5)
+    for rows in 2, 8, 9, 16, 17, 33:
+        assert torch.equal(cpu.linear(x[None, :rows], weight), whole[None, :rows])
+
+
+def test_linear_has_gradients():
+    assert_same_function(kernels.linear, F.linear, [torch.randn(7, 200), torch.randn(400, 200)])
+
+
+@torch.no_grad()
+def test_without_a_compiler_pytorch_serves(monkeypatch, tmp_path):
+    monkeypatch.setenv("CC", str(tmp_path / "absent"))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    x, weight = torch.randn(3, 211), torch.randn(400, 211)
+    assert cpu.linear(x, weight) is None and torch.equal(kernels.linear(x, weight), F.linear(x, weight))
