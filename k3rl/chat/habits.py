@@ -61,11 +61,12 @@ class Habits:
         self.stop = ending[0]
         self.call_stop = _CALL_STOPS[0] if _CALL_STOPS[0] in source and _CALL_STOPS[0] in controls.ids else self.stop
         stops = {self.stop, *controls.pattern.findall(last)[:1], *(s for s in _CALL_STOPS if s in controls.ids)}
-        self.stop_tokens = frozenset({*map(controls.ids.get, stops), tokenizer.eos_token_id, *more_stops} - {None})
+        ends = {tokenizer.eos_token_id, *more_stops} - {None}
+        self.stop_tokens = frozenset[int]({*(controls.ids[stop] for stop in stops), *ends})
         self.stops = [name for name, number in controls.ids.items() if number in self.stop_tokens]
 
         self.cue_opens_think = self.cue.rstrip().endswith(self.think)
-        self.thinks = self.end_think in source + self.cue and self.end_think not in self.cue
+        self.thinks = self.cue_opens_think or (self.end_think in source and self.end_think not in self.cue)
         thought = self._try([USER, Message("assistant", SAID, THOUGHT)]).partition(ASKED)[2]
         self.writes_thinking = self.thinks and THOUGHT in thought and thought.startswith(self.cue)
 

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import sqlite3
+import unicodedata
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import closing
@@ -27,7 +28,8 @@ def layouts_of(kind: str | None) -> Sequence[Layout]:
 
 def _canonical(value: qa.Problem | Conversation) -> bytes:
     """The content alone: no trace of format, layout, names, call ids or the order of keys."""
-    return _ENCODER.encode(value.to_json() if isinstance(value, Conversation) else value).encode() + b"\n"
+    text = _ENCODER.encode(value.to_json() if isinstance(value, Conversation) else value)
+    return unicodedata.normalize("NFC", text).encode() + b"\n"
 
 
 def digest(data: Data, kind: str) -> str:

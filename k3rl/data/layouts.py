@@ -1,6 +1,7 @@
 """Recognising which columns a row has, and reading it as an example."""
 
 import logging
+import re
 from collections.abc import Callable, Iterator, Sequence
 from itertools import chain, islice
 from pathlib import Path
@@ -91,7 +92,7 @@ def scan(data: Data, layouts: Sequence[Layout]) -> Iterator[Example | BadRow]:
                         continue
                     example = Example(place, layout, layout.read(fields))
                 except ValueError as error:
-                    misnamed = usual is None and "is missing" in str(error)
+                    misnamed = usual is None and re.match(r"'\w+' is missing", str(error))
                     yield BadRow(place, str(error), _MAP) if misnamed else BadRow(place, str(error))
                     continue
                 if usual is None:

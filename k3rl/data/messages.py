@@ -31,9 +31,9 @@ def _schema(value: Any) -> Any:
 def read_tools(value: Any) -> list[ToolSchema]:
     tools = []
     for item in as_nested(value, list, "tools"):
-        tool = as_nested(item, dict, "a tool")
+        tool = as_nested(item, dict, "tools[]")
         function = as_nested(tool.get("function"), dict, "function") or {k: v for k, v in tool.items() if k != "type"}
-        function = function | {"name": as_text(function.get("name"), "a tool's name")}
+        function = function | {"name": as_text(function.get("name"), "tools.name")}
         if function.get("parameters") is not None:
             function["parameters"] = as_nested(function["parameters"], dict, "parameters")
         tools.append({"type": "function", "function": _schema(as_json(function, "tools"))})
@@ -42,9 +42,9 @@ def read_tools(value: Any) -> list[ToolSchema]:
 
 def _call(value: Any, tools: list[ToolSchema]) -> tuple[Any, ToolCall]:
     """The call's id, and the call. A null is kept only where the tool could take it."""
-    call = as_nested(value, dict, "a tool call")
+    call = as_nested(value, dict, "tool_calls[]")
     function = as_nested(call.get("function"), dict, "function") or call
-    name = as_text(function.get("name"), "a tool call's name")
+    name = as_text(function.get("name"), "tool_calls.name")
     arguments = as_json(as_nested(_first(function, "arguments", "parameters"), dict, "arguments"), "arguments")
     for tool in tools:
         declared = tool["function"].get("parameters", {}).get("properties")
@@ -64,9 +64,9 @@ def _content(value: Any, role: str) -> tuple[str, str]:
     for part in parts:
         kind = part.get("type", "text") if isinstance(part, dict) else None
         if kind in ("thinking", "reasoning"):
-            reasoning += as_text(_first(part, kind, "text"), "a part's text")
+            reasoning += as_text(_first(part, kind, "text"), "content.text")
         elif kind in (None, "text", "input_text", "output_text"):
-            text += as_text(part.get("text") if kind else part, "a part's text")
+            text += as_text(part.get("text") if kind else part, "content.text")
         else:
             raise ValueError(f"its content has a part of type '{kind}', and only text can be read")
     return text, reasoning
@@ -106,7 +106,7 @@ def read_messages(rows: list[Any], tools: list[ToolSchema]) -> tuple[list[Messag
     turn = given = trained = 0
     for number, item in enumerate(rows, 1):
         try:
-            message, ids = _message(row := as_nested(item, dict, "the message"), tools)
+            message, ids = _message(row := as_nested(item, dict, "messages[]"), tools)
             order = -1
             if message.role != "tool":
                 turn, waiting = (

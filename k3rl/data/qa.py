@@ -17,7 +17,7 @@ class Problem(NamedTuple):
     context: tuple[tuple[Any, str], ...] = ()  # the role and text of each message before the question
 
     def messages(self) -> list[Message]:
-        return [Message(role, text) for role, text in (*self.context, ("user", self.question))]
+        return [*(Message(role, text) for role, text in self.context), Message("user", self.question)]
 
 
 def _clean(value: Any, name: str) -> str:

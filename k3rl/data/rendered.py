@@ -1,5 +1,6 @@
 """Conversations as one model's tokens, with an account of those that cannot be trained on."""
 
+import logging
 from collections import Counter
 from collections.abc import Iterable, Iterator
 
@@ -8,6 +9,7 @@ from k3rl.data.shelf import Shelf
 from k3rl.errors import InputError
 from k3rl.trajectory import Segment
 
+_log = logging.getLogger(__name__)
 LISTED = 20  # places of each kind in a report; the counts are always whole
 REASONS = {
     "too_long": "longer than the context",
@@ -28,12 +30,9 @@ class LeftOut:
         if self.counts[reason] <= LISTED:
             self.places[reason].append(str(place))
 
-    def warnings(self) -> list[str]:
-        return [
-            f"Rows {REASONS[reason]} are left out: {count:,}. The first is {self.places[reason][0]}."
-            for reason, count in self.counts.items()
-            if count
-        ]
+    def warn(self) -> None:
+        for reason, count in (+self.counts).items():
+            _log.warning("Rows %s are left out: %d. The first is %s.", REASONS[reason], count, self.places[reason][0])
 
 
 def teaches(conversation: Conversation) -> bool:

@@ -98,7 +98,7 @@ def _data_files(found: list[Path], root: Path, source: DataSource) -> list[Path]
     if not (files := [file for file in visible if suffix(file) in known]):
         raise InputError(f"{source} holds no data file. Their names must end in {', '.join(known)}.")
     if stray := [file.name for file in visible if suffix(file) not in known]:
-        _log.warning("%s: %d files are not data, and are not read, such as %s.", source, len(stray), stray[0])
+        _log.warning("%s: files that are not data are not read: %d, such as %s.", source, len(stray), stray[0])
     return files
 
 
@@ -113,7 +113,7 @@ def _of_split(files: list[Path], root: Path, source: DataSource) -> list[Path]:
         return files
     chosen = _choose(splits, source)
     if unnamed:
-        _log.warning("%s: %d files name no split, and are not read, such as %s.", source, len(unnamed), unnamed[0].name)
+        _log.warning("%s: files of no split are not read: %d, such as %s.", source, len(unnamed), unnamed[0].name)
     return chosen
 
 

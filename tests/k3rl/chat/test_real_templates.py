@@ -16,8 +16,8 @@ from k3rl.chat import Conversation, Message, ToolCall, render
 from k3rl.chat.template import Template
 
 WITH_TOOLS = ["qwen2_5", "qwen3", "qwen3_coder", "qwen3_5_think", "llama3_1", "mistral_medium_3_5", "glm4moe"]
-WITHOUT_TOOLS = ["smollm2", "llama3", "mistral", "gemma", "gemma3", "phi3", "deepseek_r1_distill"]
-THINKERS = ["qwen3", "qwen3_5_think", "mistral_medium_3_5", "glm4moe", "deepseek_r1_distill"]
+WITHOUT_TOOLS = ["smollm2", "llama3", "mistral", "gemma", "gemma3", "phi3", "deepseek_r1_distill", "olmo3_think"]
+THINKERS = ["qwen3", "qwen3_5_think", "mistral_medium_3_5", "glm4moe", "deepseek_r1_distill", "olmo3_think"]
 EVERY = WITH_TOOLS + WITHOUT_TOOLS
 SPECIAL = r"<\|\w+\|>|<｜[^｜]+｜>|<(?:start|end)_of_turn>|\[/?(?:INST|THINK|ARGS|SYSTEM_PROMPT|\w*TOOL\w*)\]"  # noqa: RUF001
 ADDED = r"</?(?:think|tool_call|tool_response)>"  # Qwen's, which are not marked special
@@ -75,7 +75,7 @@ def continued(chat, messages, tools=()):
     return segment.tokens[: -len(trained(segment)[-1])]
 
 
-@pytest.mark.parametrize("name", sorted(set(EVERY) - {"qwen3", "qwen3_5_think", "deepseek_r1_distill"}))
+@pytest.mark.parametrize("name", sorted(set(EVERY) - {"qwen3", "qwen3_5_think", "deepseek_r1_distill", "olmo3_think"}))
 def test_an_episode_has_the_templates_own_tokens(name):
     chat = model(name)[1]
     messages = [SYSTEM, QUESTION, Message("assistant", "Yes."), Message("user", "A <table>?")]
@@ -117,7 +117,7 @@ def test_earlier_thinking_stays_as_sampled(name):
     segment = render(chat, Conversation([SYSTEM, QUESTION, first, Message("user", "Sure?"), first]))
     turn, again = trained(segment)
     assert turn == again and segment.tokens[: len(opening) + len(turn)] == opening + turn
-    if name != "deepseek_r1_distill":  # whose template drops even the last turn's
+    if name not in ("deepseek_r1_distill", "olmo3_think"):  # whose templates drop even the last turn's
         assert oracle(name, [SYSTEM, QUESTION, first])[: len(opening) + len(turn) - 1] == opening + turn[:-1]
     between = segment.tokens[len(opening) + len(turn) - 1 : -len(turn)]
     assert oracle(name, [SYSTEM, QUESTION, first, Message("user", "Sure?")], cue=True)[-len(between) :] == between

@@ -89,6 +89,14 @@ def test_rows_keep_their_own_tools_and_types_in_every_format(tmp_path):
     assert len({digest(path, "chat") for path in tmp_path.iterdir()}) == 1
 
 
+def test_text_is_kept_as_written_but_the_digest_ignores_how_accents_are_encoded(tmp_path):
+    digests = set()
+    for word in "Zo\u00eb", "Zoe\u0308":
+        assert read(tmp_path, {"prompt": word, "completion": "!"})[0].messages[0].content == word
+        digests.add(digest(tmp_path / "rows.jsonl", "chat"))
+    assert len(digests) == 1
+
+
 def test_results_follow_their_calls_and_thinking_is_found(tmp_path):
     calls = [call("a", "first", '{"x": null}'), call("b", "second", "")]
     results = [said("tool", {"ok": True}, tool_call_id="b"), said("tool", 1.5, tool_call_id="a")]
@@ -98,7 +106,10 @@ def test_results_follow_their_calls_and_thinking_is_found(tmp_path):
     sharegpt = {"conversations": [SHAREGPT[0], *({"from": role, "value": text} for role, text in turns)]}
     first, second = read(tmp_path, openai, sharegpt)
     expected = (ToolCall("first", {"x": None}), ToolCall("second", {}))
-    assert (first.messages[1], second.messages[1].tool_calls) == (Message("assistant", "So.", "Hm.", expected), expected)
+    assert (first.messages[1], second.messages[1].tool_calls) == (
+        Message("assistant", "So.", "Hm.", expected),
+        expected,
+    )
     results = [Message("tool", "1.5", tool="first"), Message("tool", '{"ok": true}', tool="second")]
     assert first.messages[2:] == second.messages[2:] == results
 
@@ -155,14 +166,17 @@ def test_any_damage_to_a_row_is_a_report_and_never_a_crash(tmp_path):
         assert report["rows"] + report["bad_rows"] == 1000 and 100 < report["rows"] < 900
 
 
-def test_rows_that_cannot_be_trained_on_are_counted_and_the_rest_are_whole():
+def test_rows_that_cannot_be_trained_on_are_counted_and_the_rest_are_whole(tmp_path, caplog):
     chat, user = Xtml(_Characters(), SHORT), SUM.messages[1]
     longer = Conversation([*SUM.messages[:2], Message("assistant", " 33")])
     rows = [SUM, Conversation([user]), longer, Conversation([user, Message("assistant", " ")]), SUM]
     data, left_out = render_all(chat, iter(rows), context=len(render(chat, SUM).tokens))
     assert list(data) == [render(chat, SUM)] * 2
     assert left_out.counts == {"too_long": 1, "nothing_to_train": 2, "refused": 0}
-    assert left_out.warnings()[0] == "Rows longer than the context are left out: 1. The first is conversation 3."
+    left_out.warn()
+    assert caplog.messages[0] == "Rows longer than the context are left out: 1. The first is conversation 3."
+    assert read(tmp_path, *map(Conversation.to_json, rows)) == [SUM, longer, SUM]
+    assert caplog.messages[-1].endswith(f"train on are left out: 2. The first is {tmp_path}/rows.jsonl, line 2.")
 
 
 @pytest.mark.parametrize("size", [0, 1, 50])

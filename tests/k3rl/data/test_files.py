@@ -91,7 +91,11 @@ def test_rows_and_lines_do_not_depend_on_where_reads_end(tmp_path, monkeypatch):
     writer = csv.DictWriter(table := io.StringIO(), ["question", "answer"])
     writer.writeheader(), writer.writerows(rows)
     lines = [json.dumps(row | {"n": -1.5e-7, "ok": False}, ensure_ascii=n % 2) for n, row in enumerate(rows)]
-    files = {"a.csv": table.getvalue().encode("utf-16"), "a.json": f"[{','.join(lines)}]", "a.jsonl": "\r\n".join(lines)}
+    files = {
+        "a.csv": table.getvalue().encode("utf-16"),
+        "a.json": f"[{','.join(lines)}]",
+        "a.jsonl": "\r\n".join(lines),
+    }
     broken = written(tmp_path, files | {"b.jsonl": "\n".join(x[:-9] if n % 7 == 3 else x for n, x in enumerate(lines))})
     for size in 4, 7, 64, 1000:
         monkeypatch.setattr(text, "_CHUNK", size)
@@ -117,7 +121,9 @@ FAULTS = {
     "line 2: the array never ends": "[" + LINES[0],
     "line 1: nested more deeply": '{"question": "a", "answer": "1", "x": ' + "[" * 64 + "]" * 64 + "}",
     "line 4: nested more deeply": JSONL + '{"x": ' + "[" * 100_000,
-    "row 2: 'answer' is missing": parquet([{"question": "a", "answer": 1.0}, {"question": "b", "answer": float("nan")}]),
+    "row 2: 'answer' is missing": parquet(
+        [{"question": "a", "answer": 1.0}, {"question": "b", "answer": float("nan")}]
+    ),
     "cannot be read": parquet(ROWS)[:-20],
     "cut or damaged .Compressed": gzip.compress(JSONL.encode())[:-9],
     "cut or damaged .Truncated": zstandard.compress(JSONL.encode())[:-9],
@@ -148,7 +154,9 @@ def test_bombs_are_refused(tmp_path):
 
 def test_a_folder_or_glob_is_its_data_files_in_counting_order(tmp_path, caplog):
     stray = {"README.md": "Hi", ".cache/a.json": "{", "__MACOSX/._a.csv": b"\0\5", "stats.json": '{"rows": 3}'}
-    written(tmp_path, stray | {"part-1.jsonl": LINES[0], "part-2.parquet": parquet(ROWS[1:2]), "part-10.json": LINES[2]})
+    written(
+        tmp_path, stray | {"part-1.jsonl": LINES[0], "part-2.parquet": parquet(ROWS[1:2]), "part-10.json": LINES[2]}
+    )
     assert read_problems(tmp_path) == read_problems(tmp_path / "part-*") == PROBLEMS
     assert "README.md" in caplog.text and "stats.json" in caplog.text
     with pytest.raises(InputError, match="No file matches"):
@@ -176,7 +184,11 @@ def test_saved_and_hub_data_sets_give_the_chosen_split(tmp_path, monkeypatch):
     monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
     monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
     card = "---\nconfigs:\n- {config_name: main, data_dir: a}\n- {config_name: other, data_dir: b}\n---\n"
-    files = {"a/train.parquet": parquet(ROWS), "a/test.parquet": parquet(ROWS[1:]), "b/train.parquet": parquet(ROWS[:1])}
+    files = {
+        "a/train.parquet": parquet(ROWS),
+        "a/test.parquet": parquet(ROWS[1:]),
+        "b/train.parquet": parquet(ROWS[:1]),
+    }
     written(repository := tmp_path / "repository", files | {"README.md": card})
     assert read_problems(DataSource(hub=str(repository), subset="main", split="test")) == PROBLEMS[1:]
     with pytest.raises(InputError, match=r"cannot be loaded.*\['main', 'other'\]"):
@@ -190,6 +202,9 @@ def test_columns_are_mapped_in_any_format(tmp_path):
     for name, content in {"a.json": json.dumps(rows), "a.csv": table.getvalue(), "a.parquet": parquet(rows)}.items():
         path = written(tmp_path, {name: content})
         assert read_problems(DataSource(path=path, columns={"question": "Task", "answer": "info.gold"})) == PROBLEMS
-    for columns, message in ({"answer": "gold"}, "row 1: 'gold' is missing"), ({"Task": "question"}, "no column 'task'"):
+    for columns, message in (
+        ({"answer": "gold"}, "row 1: 'gold' is missing"),
+        ({"Task": "question"}, "no column 'task'"),
+    ):
         with pytest.raises(InputError, match=message):
             read_problems(DataSource(path=path, columns=columns))
