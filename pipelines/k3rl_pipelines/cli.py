@@ -12,7 +12,7 @@ from typing import Annotated
 import typer
 
 from k3rl.errors import InputError, RunError
-from k3rl_pipelines import cli_data, cli_env, cli_rollouts, cli_sandbox
+from k3rl_pipelines import cli_data, cli_env, cli_rollouts, cli_sandbox, cli_serve
 from k3rl_pipelines.cli_options import BackendName, EffortName, EnvOptions, Json, SandboxOption, word
 
 app = typer.Typer(
@@ -119,6 +119,7 @@ def bench(name: Benchmark, as_json: Json = False) -> None:
     print(json.dumps(result) if as_json else text)
 
 
+app.command()(cli_serve.serve)
 app.command()(cli_data.collect)
 app.command()(cli_data.tasks)
 app.add_typer(cli_env.app, name="env")

@@ -1,22 +1,45 @@
 """One episode's OpenAI-compatible server. It queues requests for the policy, and hands back its replies."""
 
 import asyncio
+import json
 import secrets
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Literal
 
 from aiohttp import web
 
 from k3rl.chat import Message
 from k3rl.env import Context
-from k3rl_envs.adapters.wire import ChatRequest, complaint, loads
+from k3rl.serve import wire
+
+
+class _Request(wire.ChatRequest):
+    """What would constrain the policy's reply is refused. Sampling settings are the recipe's, and are ignored."""
+
+    tool_choice: Literal["auto", "none"] | None = None
+    n: Literal[1] | None = None
+    logprobs: Literal[False] | None = None
+
+    def deltas(self, reply: Message, number: int, think_tags: bool) -> list[wire.Row]:
+        """The reply to an episode's request `number`."""
+        text = reply.content
+        for stop in self.stops:
+            text = text.partition(stop)[0]
+        message = wire.assistant_row(Message("assistant", text, reply.reasoning), think_tags)
+        if reply.tool_calls:
+            message["tool_calls"] = [
+                wire.call_row(n, f"call_{number}_{n}", call.name, json.dumps(call.arguments))
+                for n, call in enumerate(reply.tool_calls)
+            ]
+        return [wire.delta_row(0, message), wire.delta_row(0, {}, "tool_calls" if reply.tool_calls else "stop")]
 
 
 @dataclass
 class _Exchange:
-    request: ChatRequest
+    request: _Request
     answered: asyncio.Event = field(default_factory=asyncio.Event)
-    completion: dict[str, Any] | None = None
+    number: int = 0  # of replies before its own
+    deltas: list[wire.Row] | None = None
     listeners: int = 0  # connections that wait for the reply
     retries: int = 0
     delivered: bool = False
@@ -28,7 +51,7 @@ def _gist(messages: list[Message]) -> list[tuple[object, ...]]:
 
 
 def _error(status: int, message: str) -> web.Response:
-    return web.json_response({"error": {"message": message, "type": "invalid_request_error"}}, status=status)
+    return web.json_response(wire.error_row(status, message), status=status)
 
 
 class Endpoint:
@@ -80,12 +103,12 @@ class Endpoint:
         """Reply to the request that was last taken."""
         exchange = self._current
         assert exchange
-        number = sum(other.answered.is_set() for other in self._exchanges)
-        exchange.completion = exchange.request.completion(reply, number, self._think_tags)
+        exchange.number = sum(other.answered.is_set() for other in self._exchanges)
+        exchange.deltas = exchange.request.deltas(reply, exchange.number, self._think_tags)
         exchange.answered.set()
         self._seen = Context([*self._seen.messages, reply], self._seen.tools)
 
-    def _exchange_for(self, request: ChatRequest, retries: int) -> _Exchange:
+    def _exchange_for(self, request: _Request, retries: int) -> _Exchange:
         """An equal request is a retry if the earlier one lost its connection, or the client says so."""
         equal = [exchange for exchange in self._exchanges if exchange.request == request]
         retried = [e for e in equal if not (e.delivered or e.listeners)] + [
@@ -107,15 +130,14 @@ class Endpoint:
             return _error(404, "There is no such episode.")
         route = f"{http.method} /{http.match_info['route']}"
         if route == "GET /models":
-            model = {"id": "policy", "object": "model", "created": 0, "owned_by": "k3rl"}
-            return web.json_response({"object": "list", "data": [model]})
+            return web.json_response({"object": "list", "data": [wire.model_row("policy")]})
         if route != "POST /chat/completions":
             self._refusal = f"{route}. Use POST /chat/completions"
             return _error(404, f"k3rl cannot serve {self._refusal}.")
         try:
-            request = ChatRequest.model_validate(loads(await http.read()))
+            request = _Request.model_validate(wire.loads(await http.read()))
         except (ValueError, RecursionError) as error:
-            self._refusal = complaint(error)
+            self._refusal = wire.complaint(error)
             return _error(400, f"k3rl cannot serve this request: {self._refusal}.")
         retries = http.headers.get("x-stainless-retry-count", "")  # from OpenAI's own clients
         exchange, self._refusal = self._exchange_for(request, int(retries) if retries.isdecimal() else 0), ""
@@ -126,9 +148,11 @@ class Endpoint:
                 await exchange.answered.wait()
         finally:
             exchange.listeners -= 1
-        if exchange.completion is None:
+        if exchange.deltas is None:
             return _error(410, "The episode is over.")
         exchange.delivered = True
+        response = wire.Response(request, f"chatcmpl-{exchange.number}", request.model or "policy")
         if request.stream:
-            return web.Response(text=request.events(exchange.completion), content_type="text/event-stream")
-        return web.json_response(exchange.completion)
+            events = b"".join(map(response.event, exchange.deltas)) + response.last_events(wire.usage_row())
+            return web.Response(body=events, content_type="text/event-stream")
+        return web.json_response(response.whole(exchange.deltas, wire.usage_row()))

@@ -13,9 +13,9 @@ from typing import Any
 from k3rl.chat import ChatFormat, Message, load_chat
 from k3rl.env import Attempt, Split, State, Task
 from k3rl.errors import InputError, Outage
+from k3rl.serve.wire import assistant_row, loads
 from k3rl.settings import Settings
 from k3rl_envs.adapters.rows import Rows, messages, row_task
-from k3rl_envs.adapters.wire import assistant_row, loads
 from k3rl_envs.registry import import_file, source_file
 
 _log = logging.getLogger(__name__)

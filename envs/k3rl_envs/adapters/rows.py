@@ -11,7 +11,7 @@ from k3rl.chat import Effort, Message
 from k3rl.env import Environment, Split, Task
 from k3rl.errors import InputError
 from k3rl.seeds import derive
-from k3rl_envs.adapters.wire import ChatRequest, complaint, loads
+from k3rl.serve.wire import ChatRequest, complaint, loads
 
 Row = dict[str, Any]
 

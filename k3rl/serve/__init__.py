@@ -1,0 +1,1 @@
+"""OpenAI's chat completions protocol, and the server behind `k3rl serve`."""

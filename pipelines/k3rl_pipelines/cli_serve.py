@@ -1,0 +1,87 @@
+"""`k3rl serve`."""
+
+import errno
+import ipaddress
+import logging
+import os
+import socket
+import sys
+from contextlib import suppress
+from enum import StrEnum
+from typing import Annotated
+
+import typer
+
+from k3rl.errors import InputError
+
+KEY_VARIABLE = "K3RL_SERVE_KEY"
+Dtype = StrEnum("Dtype", ["float32", "bfloat16"])
+
+
+def serve(
+    model: Annotated[str, typer.Argument(help="A model's or an adapter's folder, or a Hub name.")],
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
+    host: Annotated[str, typer.Option(help=f"Beyond loopback, set an API key in ${KEY_VARIABLE}.")] = "127.0.0.1",
+    name: Annotated[str | None, typer.Option(help="What clients call the model; MODEL by default.")] = None,
+    adapter: Annotated[
+        list[str] | None, typer.Option(metavar="NAME=PATH", help="A LoRA adapter over MODEL, served as NAME.")
+    ] = None,
+    dtype: Annotated[Dtype | None, typer.Option(help="By default float32 on a CPU, bfloat16 on a GPU.")] = None,
+    max_sequences: Annotated[int, typer.Option(min=1, help="Replies that are decoded together.")] = 64,
+    cache_gib: Annotated[float, typer.Option(min=0.001, help="The engine's cache, which bounds the context.")] = 2.0,
+) -> None:
+    """Serve OpenAI-compatible chat completions."""
+    name, api_key = name or model, os.environ.get(KEY_VARIABLE, "")
+    adapters = _adapters(adapter or [], name)
+    with suppress(KeyboardInterrupt), _listen(host, port) as listener:  # first, since loading can take minutes
+        import torch
+
+        from k3rl.chat import load_chat
+        from k3rl.engine import BuiltinEngine, EngineConfig
+        from k3rl.model.adapters import Adapters
+        from k3rl.model.locate import adapter_base, locate
+        from k3rl.model.lora import load_adapter
+        from k3rl.serve.server import Server
+        from k3rl_pipelines.commands import trained_model
+
+        address, port = listener.getsockname()[:2]
+        if not (api_key or ipaddress.ip_address(address).is_loopback):
+            logging.warning("Anyone who can reach %s can use the model. Set %s to ask for a key.", host, KEY_VARIABLE)
+        folders = {served: locate(path) for served, path in adapters.items()}
+        for folder in folders.values():
+            if not adapter_base(folder):
+                raise InputError(f"--adapter: {folder} holds no LoRA adapter. A whole model needs a server of its own.")
+        device, usual = ("cuda", "bfloat16") if torch.cuda.is_available() else ("cpu", "float32")
+        chat, loaded = load_chat(model), trained_model(model, getattr(torch, dtype or usual), device)
+        models = {name: ""}
+        for served, folder in folders.items():
+            models[served] = f"{served} ({len(models)})".replace(".", "_")  # it has to be a new module's name
+            load_adapter(loaded, folder, models[served])
+            Adapters(loaded).check(models[served])
+        engine = BuiltinEngine(loaded, EngineConfig(max_sequences=max_sequences, cache_gib=cache_gib))
+        server = Server(engine, chat, models, api_key)
+        url = f"http://{f'[{address}]' if ':' in address else address}:{port}/v1"
+        limits = f"{server.context:,} tokens of context, {server.body_limit:,} bytes a request"
+        print(f"Serving {', '.join(models)} at {url} ({device}, {dtype or usual}; {limits})", file=sys.stderr)
+        server.run(listener)
+
+
+def _adapters(options: list[str], base: str) -> dict[str, str]:
+    adapters: dict[str, str] = {}
+    for option in options:
+        name, _, path = option.partition("=")
+        if not (name and path):
+            raise InputError(f"--adapter {option}: expected NAME=PATH.")
+        if name == base or name in adapters:
+            raise InputError(f"--adapter {option}: another model is already named {name}.")
+        adapters[name] = path
+    return adapters
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    try:
+        return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    except OSError as error:
+        if error.errno == errno.EADDRINUSE:
+            raise InputError(f"Port {port} is in use. Stop what listens there, or give another --port.") from None
+        raise InputError(f"Cannot listen on --host {host} --port {port}: {error.strerror}") from None
