@@ -49,7 +49,8 @@ class Segment:
 
     @classmethod
     def from_json(cls, row: dict[str, Any]) -> "Segment":
-        return cls(**row | {"routes": list(map(base64.b64decode, row.get("routes", [])))})
+        row = row | {"routes": list(map(base64.b64decode, row.get("routes", [])))}
+        return cls(**row)
 
 
 @dataclass

@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 from pathlib import Path
@@ -12,8 +13,27 @@ if not torch.cuda.is_available():
 settings.register_profile("quick", deadline=None, derandomize=True, max_examples=40, database=None)
 settings.load_profile("quick")
 
+#: Files start in this order, and the rest after them, so that no worker is left alone with a long one at the end.
+LONGEST = ("test_end_to_end", "vllm", "test_gpu_builds", "test_qemu", "parallel", "pipelines", "test_families", "k3rl/")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Collection imports millions of objects that last, so the garbage collector is kept off them."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+def pytest_unconfigure():
+    gc.unfreeze()  # or Triton reports leaks on exit
+
 
 def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: [part not in item.nodeid.partition("::")[0] for part in LONGEST])
     if os.getenv("K3RL_TEST_ALL") != "1":
         for item in items:
             slow = item.get_closest_marker("slow")

@@ -64,9 +64,8 @@ def test_an_rl_step_rewards_the_reference_solution_over_giving_up(name):
     )
     model = small_model(vocab_size=260)
     before = model.head.clone()
-    expert = Expert(
-        "d", "max", environment, [Budgeted(task, 10**4, 10**4)], RlConfig(steps=1, problems=1, samples=2), 0
-    )
+    config = RlConfig(steps=1, problems=1, samples=2, max_divergence=10)  # the script's log-probabilities are made up
+    expert = Expert("d", "max", environment, [Budgeted(task, 10**4, 10**4)], config, 0)
     (step,) = expert.train(model, runner)
     assert (step["success"], step["updated"], step["lost"]) == (0.5, 1, 0) and not torch.equal(before, model.head)
 

@@ -27,7 +27,13 @@ from k3rl_sandbox.scratch import Scratch
 CHECKS = ("reference", "empty", "echo", "determinism", "resume", "leak", "overlap")
 _SECRET_KEY = re.compile("answer|solution|expected|gold|hidden|secret|patch|label", re.IGNORECASE)
 _ALL_FILES = "find . /tmp -name .git -prune -o -type f -size -1024k -exec awk 1 {} +; git log --all -p 2>/dev/null"
-_TASK_IDS = "import sys; from k3rl_envs.authoring import checks; print(checks.task_ids(*sys.argv[1:]))"
+# A script of its own, since importing this module loads torch.
+_TASK_IDS = """
+import itertools, sys
+from k3rl_envs.registry import DataConfig, Source, load_source
+environment = load_source(Source.model_validate_json(sys.argv[1]), DataConfig.model_validate_json(sys.argv[2]))
+print(*(task.id for task in itertools.islice(environment.tasks("train", 0), int(sys.argv[3]))))
+"""
 
 
 @dataclass(frozen=True)
@@ -39,11 +45,6 @@ class Finding:
 
 class _Skip(Exception):
     pass
-
-
-def task_ids(source: str, data: str, count: str) -> str:
-    environment = load_source(Source.model_validate_json(source), DataConfig.model_validate_json(data))
-    return " ".join(task.id for task in islice(environment.tasks("train", 0), int(count)))
 
 
 def _secrets(value: Any, secret: bool = False) -> Iterator[str]:
