@@ -1,9 +1,29 @@
 """Gives a job the engine that its recipe asks for."""
 
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+
+from torch.distributed.tensor import DTensor
+
 from k3rl.engine import BuiltinEngine, Engine
+from k3rl.engine.remote.backend import Spec
+from k3rl.engine.remote.pool import EnginePool
+from k3rl.engine.vllm.teachers import VllmTeachers
 from k3rl.model.base import LanguageModel
+from k3rl.model.k3 import K3Model
+from k3rl.model.k3.moe import Experts
 from k3rl.team import Team
+from k3rl_pipelines.engine_actors import EngineActors, gpus_of_engine
 from k3rl_pipelines.recipe import Recipe
+
+_log = logging.getLogger(__name__)
+
+
+def resources(recipe: Recipe) -> list[dict[str, int]]:
+    """What each running job that samples asks Ray for beyond its workers: an entry an engine, each on one node."""
+    config = recipe.engine
+    return [{"CPU": 0, "GPU": gpus_of_engine(config, recipe.placement.device)}] * (config.separate * config.replicas)
 
 
 class Engines:
@@ -11,9 +31,49 @@ class Engines:
 
     def __init__(self, recipe: Recipe) -> None:
         self._recipe = recipe
+        self._actors = EngineActors()
+        self._pool: EnginePool | None = None
+
+    def match_precision(self, model: K3Model) -> None:
+        """Give the experts the inputs that the engine's will have."""
+        config = self._recipe.engine
+        if config.backend == "vllm" and config.vllm.expert_inputs == "bf16":
+            for experts in model.parts(Experts):
+                experts.mxfp8 = False
 
     def open(self, model: LanguageModel, team: Team) -> Engine:
-        return BuiltinEngine(model, self._recipe.engine)
+        """An engine for `model`. The one that was opened before must not be used again."""
+        recipe, config = self._recipe, self._recipe.engine
+        sharded = any(isinstance(weight, DTensor) for weight in model.parameters())
+        if config.backend == "builtin" and not config.separate and not sharded:
+            self._stop()
+            return BuiltinEngine(model, config)
+        spec = Spec.of(
+            model, config, recipe.rollout.max_context, recipe.placement.device, recipe.model.trust_remote_code
+        )
+        if not (self._pool and (self._pool.spec, self._pool.team) == (spec, team)):
+            team.gather([])  # until no member uses the old ones
+            self._stop()
+            if recipe.deterministic and team.leads:
+                _log.warning("An engine in another process batches requests as they come, so runs may differ.")
+            self._pool = EnginePool(spec, *self._actors.start(spec, team), team)
+        self._pool.attach(model)
+        return self._pool
+
+    def teachers(self, folders: Mapping[str, Path]) -> VllmTeachers | None:
+        """Teachers on the open engines, if those are vLLM's and can take them."""
+        pool = self._pool
+        if not pool or pool.spec.config.backend != "vllm" or (pool.spec.adapter_rank and pool.spec.merges_adapter):
+            return None
+        return VllmTeachers(pool, folders)
 
     def close(self) -> None:
-        """Give up the devices of the engines that are open."""
+        """Give up the devices. vLLM is slow to start, so a lone worker's own engine sleeps until its next job."""
+        if self._pool and self._pool.team.size == 1 and not self._recipe.engine.separate and not self._pool.busy:
+            self._pool.sleep()
+        else:
+            self._stop()
+
+    def _stop(self) -> None:
+        self._actors.stop()
+        self._pool = None

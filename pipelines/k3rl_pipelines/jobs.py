@@ -175,8 +175,10 @@ class Worker:
     def _distill(self) -> Result:
         recipe, bench, sft = self.recipe, self.bench, self.run.model("sft")
         folders = {f"{d}/{e}": self.run.model(f"rl/{d}/{e}") for d in recipe.domains for e in EFFORTS}
-        teachers = TeacherPool(folders, lambda path: bench.open(path, torch.device("cpu")), bench.device)
         model, runner = self.policy(self._job)
+        teachers = bench.engines.teachers(folders) or TeacherPool(
+            folders, lambda path: bench.open(path, torch.device("cpu")), bench.device
+        )
         steps = train_student(model, runner, teachers, recipe.distill, recipe.seed, self._team, self._checkpoints())
         result = self._train(steps, recipe.distill.steps)
         if self._team.leads:

@@ -63,6 +63,7 @@ class Workbench:
             if masters:
                 model.unpack_experts()
             model.set_qat(config.qat)
+            self.engines.match_precision(model)
         return model
 
     def open_to_train(self, path: str | Path, adapter: bool) -> LanguageModel:

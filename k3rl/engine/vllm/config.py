@@ -1,5 +1,7 @@
 """The recipe's `engine.vllm` section."""
 
+from typing import Literal
+
 from pydantic import Field
 
 from k3rl.settings import Settings
@@ -10,3 +12,6 @@ class VllmConfig(Settings):
     tensor_parallel: int = Field(default=1, ge=1)  # GPUs of one engine
     expert_parallel: bool = False  # spread whole experts over those GPUs
     memory_fraction: float = Field(default=0.85, gt=0, le=1)  # of each GPU, while awake
+    #: The inputs of K3's MXFP4 experts, in vLLM and in the trainer. vLLM has MXFP8 only on Blackwell (SM100).
+    expert_inputs: Literal["mxfp8", "bf16"] = "mxfp8"
+    eager: bool | None = None  # skip compilation and CUDA graphs; by default, only on a CPU

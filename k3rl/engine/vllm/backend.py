@@ -1,0 +1,147 @@
+"""vLLM in a child process, which may belong to another Python environment."""
+
+import os
+import pickle
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from k3rl.engine.interface import Completion, Finish, Request
+from k3rl.engine.remote.backend import EngineDied, Spec, write_adapter
+from k3rl.engine.vllm.inside import k3rl_engine
+from k3rl.engine.vllm.launch import arguments, check_expert_kernels, environment
+from k3rl.errors import InputError
+from k3rl.model.shards import Shards
+
+_FINISHES = {"stop": Finish.STOP, "length": Finish.LENGTH, "abort": Finish.ABORTED}
+_ADVICE = (
+    f"k3rl needs vLLM {k3rl_engine.RELEASE}. Install it there, or set engine.vllm.python to an interpreter that has it."
+)
+
+
+class VllmBackend:
+    def __init__(self, spec: Spec) -> None:
+        self._spec, self._version = spec, 0
+        self._new: list[Request] = []
+        self._unfinished = 0
+        self._python = os.path.expanduser(spec.config.vllm.python or sys.executable)
+        if not shutil.which(self._python):
+            raise InputError(f"engine.vllm.python: {self._python} is not a program. {_ADVICE}")
+        settings = arguments(spec)
+        self._scratch = Path(tempfile.mkdtemp(prefix="k3rl-vllm-"))
+        with (self._scratch / "log").open("wb") as log:
+            self._process = subprocess.Popen(
+                [self._python, k3rl_engine.__file__, self._scratch],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=log,
+                env=environment(spec),
+                start_new_session=True,  # so that its workers can be ended with it
+            )
+        try:
+            routed_layers = list(filter(spec.k3.is_moe, range(spec.k3.layers))) if spec.k3 else []
+            check_expert_kernels(spec, self._call("start", settings, routed_layers))
+        except BaseException:
+            self.close()
+            raise
+
+    def _call(self, method: str, *values: Any) -> Any:
+        assert self._process.stdin and self._process.stdout
+        try:
+            pickle.dump((method, values), self._process.stdin)
+            self._process.stdin.flush()
+            error, result = pickle.load(self._process.stdout)
+        except (OSError, EOFError, pickle.UnpicklingError):
+            raise EngineDied(f"vLLM's process ended, perhaps out of memory.{self._log_tail()}") from None
+        if method == "start" and error in ("ImportError", "ModuleNotFoundError"):
+            raise InputError(f"{self._python} cannot run the engine. {result}. {_ADVICE}")
+        if method == "start" and error in ("ValueError", "ValidationError"):
+            raise InputError(f"vLLM refuses {self._spec.folder} with these `engine` settings: {result}")
+        if error:
+            raise EngineDied(f"vLLM raised {error}: {result}{self._log_tail()}")
+        return result
+
+    def _log_tail(self) -> str:
+        lines = (self._scratch / "log").read_text(errors="replace").splitlines()
+        return "".join(f"\n  {line}" for line in lines[-20:])
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._new or self._unfinished)
+
+    def submit(self, request: Request) -> None:
+        self._new.append(request)
+
+    def step(self) -> list[Completion]:
+        new, self._new = self._new, []
+        self._unfinished += len(new)
+        return self._completions(self._call("step", [(r.key, list(r.tokens), _sampling(r)) for r in new]))
+
+    def abort(self) -> list[Completion]:
+        new, self._new = self._new, []
+        return self._completions(self._call("abort")) + [Completion(r.key, finish=Finish.ABORTED) for r in new]
+
+    def _completions(self, ended: list[k3rl_engine.Ended]) -> list[Completion]:
+        self._unfinished -= len(ended)
+        return [
+            Completion(key, tokens, logprobs, [self._version] * len(tokens), _FINISHES[finish], routes)
+            for key, tokens, logprobs, finish, routes in ended
+        ]
+
+    def release(self, key: int) -> None:
+        """vLLM's prefix cache goes by content, and evicts by itself."""
+
+    def sleep(self) -> None:
+        self._call("sleep", 0 if self._spec.device == "cpu" else 2 if self._spec.sleep_drops_weights else 1)
+
+    def weights_changed(self, version: int) -> None:
+        self._version = version
+        self._call("resume")
+
+    def load(self, buckets: Iterable[bytes]) -> None:
+        def files() -> Iterator[Path]:
+            for bucket in buckets:
+                (path := self._scratch / "bucket").write_bytes(bucket)
+                yield path
+                path.unlink()  # not overwritten: vLLM keeps it mapped until a layer is complete
+
+        self._load_files(files())
+
+    def load_folder(self, folder: Path) -> None:
+        self._load_files(sorted(set(Shards(folder).files.values())))
+
+    def _load_files(self, paths: Iterable[Path]) -> None:
+        self._call("begin")
+        for path in paths:
+            self._call("load", str(path))
+        self._call("finish")
+
+    def load_adapter(self, settings: dict[str, Any], factors: bytes) -> None:
+        write_adapter(self._scratch, settings, factors)
+        self._call("load_adapter", str(self._scratch))
+
+    def score(self, sequences: Sequence[list[int]], temperature: float, adapter: Path | None) -> list[list[float]]:
+        return self._call("score", list(sequences), temperature, adapter and str(adapter))
+
+    def close(self) -> None:
+        with suppress(ProcessLookupError):
+            os.killpg(self._process.pid, signal.SIGKILL)
+        with suppress(BrokenPipeError), self._process:  # closes the pipes, and waits
+            pass
+        shutil.rmtree(self._scratch, ignore_errors=True)
+
+
+def _sampling(request: Request) -> dict[str, Any]:
+    return {
+        "max_tokens": request.max_tokens,
+        "stop_token_ids": list(request.stop_tokens),
+        "temperature": request.temperature,
+        "seed": request.seed % 2**63,
+        "routed_experts_prompt_start": request.routed,
+    }

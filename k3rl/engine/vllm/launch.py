@@ -1,0 +1,98 @@
+"""The arguments and the environment with which vLLM starts."""
+
+import os
+import sys
+from typing import Any
+
+from k3rl.engine.remote.backend import Spec
+from k3rl.errors import InputError
+from k3rl.files import read_json
+from k3rl.model.k3.config import QUANTIZATION
+
+_LORA_RANKS = 8, 16, 32, 64, 128, 256, 320, 512
+
+
+def arguments(spec: Spec) -> dict[str, Any]:
+    """For vLLM's `EngineArgs`."""
+    config, own = spec.config, spec.config.vllm
+    if config.shares:
+        raise InputError(
+            "vLLM has no budgets for classes of request. Remove engine.shares, or use the built-in engine."
+        )
+    settings = {
+        "model": str(spec.folder),
+        "dtype": str(spec.dtype).removeprefix("torch."),
+        "trust_remote_code": spec.trust_remote_code,
+        "skip_tokenizer_init": True,
+        "generation_config": "vllm",  # the model's own would bring top-p and top-k
+        "logprobs_mode": "processed_logprobs",
+        "max_model_len": spec.context + 1,  # scoring a whole context samples one token beyond it
+        "max_num_seqs": config.max_sequences,
+        "max_num_batched_tokens": max(config.prefill_tokens, config.max_sequences),
+        "enable_prefix_caching": config.prefix_cache,
+        "async_scheduling": False,  # so that no step is in flight when weights change
+        "tensor_parallel_size": own.tensor_parallel,
+        "enable_expert_parallel": own.expert_parallel,
+        "distributed_executor_backend": "mp" if own.tensor_parallel > 1 else "uni",
+        "enforce_eager": spec.device == "cpu" if own.eager is None else own.eager,
+        "weight_transfer_config": {"backend": "k3rl"},
+        "worker_extension_cls": "k3rl_worker.Extension",
+        "disable_log_stats": True,
+    }
+    if spec.device == "cpu":
+        settings |= {"kv_cache_memory_bytes": int(config.cache_gib * 2**30), "block_size": 32}
+    else:
+        settings |= {"gpu_memory_utilization": own.memory_fraction, "enable_sleep_mode": not config.separate}
+    if spec.k3:
+        return settings | _k3_arguments(spec)
+    if spec.adapter_rank:
+        if spec.adapter_rank > _LORA_RANKS[-1]:
+            raise InputError(f"vLLM takes adapters up to rank {_LORA_RANKS[-1]}. Lower model.lora.rank.")
+        rank = next(rank for rank in _LORA_RANKS if rank >= spec.adapter_rank)
+        settings |= {"enable_lora": True, "max_lora_rank": rank, "max_cpu_loras": 16}
+    return settings
+
+
+def _k3_arguments(spec: Spec) -> dict[str, Any]:
+    assert spec.folder
+    if spec.device == "cpu":
+        raise InputError("vLLM runs K3 only on GPUs. Set engine.backend=builtin, or placement.device=cuda.")
+    settings = {
+        "language_model_only": True,
+        "load_format": "dummy",  # every weight comes from the trainer
+        "enable_return_routed_experts": spec.config.routing_replay,
+    }
+    stored = read_json(spec.folder / "config.json")["text_config"].get("quantization_config") or {}
+    if spec.packed != (stored.get("format") == QUANTIZATION["format"]):
+        raise InputError(
+            f"vLLM runs the experts as {spec.folder} stores them, which model.qat contradicts. "
+            "Change model.qat, or set engine.backend=builtin."
+        )
+    # Marlin takes BF16 on any GPU. The MXFP8 kernel cannot be named, but it is vLLM's first choice where it runs.
+    return settings | {"moe_backend": "marlin" if spec.packed and not spec.mxfp8 else "auto"}
+
+
+def check_expert_kernels(spec: Spec, kernels: list[str]) -> None:
+    if spec.mxfp8 and (others := [name for name in kernels if not name.endswith("_MXFP8")]):
+        raise InputError(
+            f"The trainer gives K3's experts MXFP8 inputs, but on this GPU vLLM runs them with {others[0]}, "
+            "which does not. Set engine.vllm.expert_inputs=bf16."
+        )
+
+
+def environment(spec: Spec) -> dict[str, str]:
+    inherited = dict(os.environ)
+    if spec.config.vllm.python:  # its packages are its own
+        inherited.pop("PYTHONPATH", None)
+    loopback = "lo0" if sys.platform == "darwin" else "lo"
+    return inherited | {
+        "VLLM_HOST_IP": "127.0.0.1",
+        "GLOO_SOCKET_IFNAME": loopback,
+        "NCCL_SOCKET_IFNAME": loopback,
+        "VLLM_NO_USAGE_STATS": "1",
+        "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+        "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
+        "VLLM_ALLOW_LONG_MAX_MODEL_LEN": "1",
+        "VLLM_CPU_OMP_THREADS_BIND": "nobind",  # or every engine of a machine would take the same cores
+        "OMP_NUM_THREADS": str(max(1, spec.threads // spec.config.vllm.tensor_parallel)),
+    }

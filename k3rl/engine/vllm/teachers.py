@@ -1,0 +1,22 @@
+"""Teachers that score on the student's own vLLM engines."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from k3rl.engine.remote.pool import EnginePool
+from k3rl.trajectory import Segment
+
+
+class VllmTeachers:
+    """Each folder holds an adapter over the student's base, or a whole model, which takes the student's place a while."""
+
+    def __init__(self, pool: EnginePool, folders: Mapping[str, Path]) -> None:
+        self._pool, self._folders = pool, {name: folder.resolve() for name, folder in folders.items()}
+
+    def score(self, name: str, segments: Sequence[Segment], temperature: float, limit: int) -> list[Tensor]:
+        """The teacher's log-probabilities of each segment's loss tokens. vLLM has its own `limit`, `prefill_tokens`."""
+        scores = self._pool.score(self._folders[name], [segment.tokens for segment in segments], temperature)
+        return [torch.tensor(row)[torch.tensor(segment.loss_mask[1:])] for segment, row in zip(segments, scores)]

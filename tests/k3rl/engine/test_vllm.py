@@ -1,0 +1,204 @@
+"""Real vLLM on SmolLM2. The trainer is the oracle."""
+
+import copy
+import subprocess
+import sys
+import time
+from dataclasses import replace
+
+import psutil
+import pytest
+import torch
+
+from engines import gap, generate, segments_of, vllm_python
+from k3rl import InputError, load_model, save_model
+from k3rl.chat import Conversation, Message, load_chat
+from k3rl.engine import EngineConfig, Finish, Request
+from k3rl.engine.remote.pool import local_engine
+from k3rl.engine.vllm.teachers import VllmTeachers
+from k3rl.model import lora
+from k3rl.train import scoring
+from k3rl.train.objective import ObjectiveConfig, policy_objective
+from k3rl.train.trainer import Trainer, TrainerConfig
+from support import small_model
+
+AGREE = 1e-3
+CONTEXT = 160
+
+
+def config(**vllm):
+    return EngineConfig(backend="vllm", cache_gib=0.125, vllm={"python": vllm_python()} | vllm)
+
+
+@pytest.fixture(scope="module")
+def prompt(smollm):
+    tokens = load_chat(smollm).prompt(Conversation([Message("user", "Tell me a long story about a lighthouse.")]))
+    assert len(tokens) > 32  # a block of the prefix cache
+    return tokens
+
+
+@pytest.fixture(scope="module", params=["full", "lora"])
+def running(request, smollm):
+    settings, model = config(), load_model(smollm)
+    if request.param == "lora":
+        lora.add_adapter(model, rank=4, alpha=8, seed=0)
+    engine = local_engine(model, settings, CONTEXT)
+    yield model, engine, request.param
+    engine.close()
+
+
+def reinforce(trainer, step, segments, temperature):
+    sampler = torch.tensor([logprob for segment in segments for logprob in segment.logprobs])
+    gains = torch.cat([torch.full([segment.loss_tokens], (-1.0) ** n) for n, segment in enumerate(segments)])
+
+    def loss(logprobs, at):
+        return -policy_objective(logprobs, sampler[at], gains[at], ObjectiveConfig())
+
+    trainer.update(step, segments, loss, len(gains), temperature)
+
+
+def test_log_probabilities_follow_the_trainer_through_rl_steps(running, prompt):
+    model, engine, kind = running
+    optimizer = {"name": "adamw", "lr": 3e-5 if kind == "full" else 1e-3, "warmup": 0}
+    trainer = Trainer(model, TrainerConfig(optimizer=optimizer), steps=100)
+    for step in range(3):
+        requests = [Request(n, prompt, 6, temperature=0.8, seed=2 * step + n) for n in range(2)]
+        segments = segments_of(requests, generate(engine, requests))
+        assert gap(model, segments, 0.8) < AGREE
+        assert {version for segment in segments for version in segment.versions} == {step}
+        if step < 2:
+            engine.sleep()
+            reinforce(trainer, step, segments, 0.8)
+            assert gap(model, segments, 0.8) > 50 * AGREE  # so an engine with old weights would have failed above
+            engine.weights_changed(step + 1)
+
+
+def test_an_aborted_request_keeps_its_tokens_and_continues(running, prompt):
+    model, engine, _ = running
+    engine.submit(request := Request(0, prompt, 100, temperature=0))
+    engine.submit(Request(1, prompt, 3))
+    while not engine.step():
+        pass
+    (cut,) = engine.abort()
+    assert cut.finish is Finish.ABORTED and 2 <= len(cut.tokens) < 100 and not engine.busy
+    more = replace(request, tokens=[*prompt, *cut.tokens], max_tokens=3)
+    rest, whole = generate(engine, [more, replace(request, key=1, max_tokens=len(cut.tokens) + 3)])
+    assert cut.tokens + rest.tokens == whole.tokens and rest.finish is Finish.LENGTH
+    assert gap(model, segments_of([request, more], [cut, rest])) < AGREE  # greedy reports temperature 1
+
+
+def test_a_seed_gives_the_same_tokens_in_any_batch_up_to_its_stop_token(running, prompt):
+    _, engine, _ = running
+    requests = [Request(n, prompt, 4, temperature=1.5, seed=n) for n in range(3)]
+    together = generate(engine, requests)
+    assert len({tuple(completion.tokens) for completion in together}) == 3
+    tokens = together[1].tokens
+    (alone,) = generate(engine, [replace(requests[1], stop_tokens=frozenset([tokens[2]]))])
+    assert alone.finish is Finish.STOP and alone.tokens == tokens[: tokens.index(tokens[2]) + 1]
+
+
+def test_teachers_score_at_the_students_temperature_and_leave_it_as_it_was(running, prompt, smollm, tmp_path):
+    model, engine, kind = running
+    requests = [Request(n, prompt, 3 + n, temperature=0.7, seed=n) for n in range(2)]
+    segments = segments_of(requests, generate(engine, requests))
+    teacher, expected = copy.deepcopy(model), {}
+    for name in ["first", "second"] if kind == "lora" else ["whole"]:
+        with torch.no_grad():
+            for weight in filter(lambda weight: weight.requires_grad, teacher.parameters()):
+                weight.mul_(1.5 if kind == "lora" else 1.02)
+        if kind == "lora":
+            (tmp_path / name).mkdir()
+            lora.save_adapter(teacher, tmp_path / name, str(smollm))
+        else:
+            save_model(teacher, tmp_path / name, training_state=True)
+        expected[name] = torch.cat(scoring.score(teacher, segments, 0.7, 2048))
+        assert gap(teacher, segments, 0.7) > 10 * AGREE
+    teachers = VllmTeachers(engine, {name: tmp_path / name for name in expected})
+    engine.sleep()
+    for name, scores in expected.items():
+        torch.testing.assert_close(torch.cat(teachers.score(name, segments, 0.7, 2048)), scores, atol=AGREE, rtol=0)
+    assert gap(model, segments_of(requests, generate(engine, requests)), 0.7) < AGREE
+
+
+def listening(process):
+    sockets = [socket for one in (process, *process.children(True)) for socket in one.net_connections()]
+    return {socket.laddr.ip for socket in sockets if socket.status == psutil.CONN_LISTEN}
+
+
+def vllm_process(parent=None):
+    return next(child for child in psutil.Process(parent).children() if "k3rl_engine" in " ".join(child.cmdline()))
+
+
+def test_it_listens_only_on_the_loopback_address(running):
+    assert listening(vllm_process()) <= {"127.0.0.1", "::1"}
+
+
+@pytest.mark.slow
+def test_tensor_parallel_workers_take_updates_and_a_killed_engine_is_replaced(smollm, prompt, tmp_path):
+    import transformers
+
+    sizes = {"hidden_size": 128, "intermediate_size": 128, "num_attention_heads": 2, "num_hidden_layers": 2}
+    transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=64, **sizes)).save_pretrained(tmp_path)
+    model, requests = load_model(tmp_path), [Request(n, range(40), 5, seed=n) for n in range(2)]
+    others = set(psutil.Process().children())
+    engine = local_engine(model, config(tensor_parallel=2), CONTEXT)
+    try:
+        (process,) = set(psutil.Process().children()) - others
+        assert listening(process) <= {"127.0.0.1", "::1"} and len(workers := process.children(True)) >= 2
+        with torch.no_grad():
+            for weight in model.parameters():
+                weight.mul_(2)
+        engine.weights_changed(1)
+        assert gap(model, segments_of(requests, generate(engine, requests))) < AGREE
+        process.kill()
+        segments = segments_of(requests, generate(engine, requests))
+        assert gap(model, segments) < AGREE and segments[0].versions == [1] * 5
+        assert not any(map(is_alive, workers))
+    finally:
+        engine.close()
+
+
+def is_alive(process):
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def test_vllm_ends_with_a_parent_that_is_killed_while_it_is_busy(tmp_path):
+    from k3rl.engine.vllm.inside import k3rl_engine
+
+    (tmp_path / "vllm.py").write_text("import sys, time\nprint('busy', file=sys.stderr, flush=True)\ntime.sleep(600)")
+    (scratch := tmp_path / "scratch").mkdir()
+    code = (
+        "import pickle, subprocess as s, sys\n"
+        "child = s.Popen([sys.executable, *sys.argv[1:]], stdin=s.PIPE, start_new_session=True)\n"
+        "pickle.dump(('start', ({}, [])), child.stdin); child.stdin.flush(); child.wait()"
+    )
+    command = [sys.executable, "-c", code, k3rl_engine.__file__, scratch]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, env={"PYTHONPATH": str(tmp_path)}) as parent:
+        assert parent.stderr.readline() == b"busy\n"
+        child = vllm_process(parent.pid)
+        parent.kill()
+    deadline = time.monotonic() + 60
+    while is_alive(child) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    assert not is_alive(child) and not scratch.exists()
+
+
+def test_what_vllm_cannot_do_is_refused_with_the_fix(tmp_path, monkeypatch):
+    import transformers
+
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2, "num_hidden_layers": 1}
+    transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=8, **sizes)).save_pretrained(tmp_path / "llama")
+    save_model(small_model(), tmp_path / "k3")
+    (tmp_path / "vllm.py").write_text("__version__ = '0.31.0'")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    for folder, settings, message in [
+        ("llama", {}, r"It has vLLM 0\.31\.0\. k3rl needs vLLM 0\.32"),
+        ("llama", {"vllm": {"python": str(tmp_path / "absent")}}, "absent is not a program"),
+        ("llama", {"shares": {"agent": 0.5}}, "Remove engine.shares"),
+        ("k3", {}, "K3 only on GPUs"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            local_engine(load_model(tmp_path / folder), EngineConfig(backend="vllm", **settings), CONTEXT)
