@@ -1,14 +1,31 @@
 """Driving an engine by hand."""
 
+from pathlib import Path
+
+import pytest
+import torch
+
+from k3rl.train import scoring
 from k3rl.trajectory import Segment
+
+
+def vllm_python():
+    if not (python := Path(__file__).parents[1] / ".venv-vllm/bin/python").exists():
+        pytest.skip("scripts/setup-vllm has not been run")
+    return str(python)
+
+
+def finish(engine):
+    done = []
+    while engine.busy:
+        done += engine.step()
+    return done
 
 
 def generate(engine, requests):
     for request in requests:
         engine.submit(request)
-    done = {}
-    while engine.busy:
-        done |= {completion.key: completion for completion in engine.step()}
+    done = {completion.key: completion for completion in finish(engine)}
     return [done[request.key] for request in requests]
 
 
@@ -17,6 +34,12 @@ def as_segment(request, completion):
     segment.add(request.tokens)
     segment.add_sampled(completion.tokens, completion.logprobs, completion.versions)
     return segment
+
+
+def gap(model, segments, temperature=1.0):
+    """The largest difference between the sampler's log-probabilities and the trainer's."""
+    sampled = torch.tensor([logprob for segment in segments for logprob in segment.logprobs])
+    return (torch.cat(scoring.score(model, segments, temperature, 2048)) - sampled).abs().max().item()
 
 
 def count_tokens_read(model):

@@ -137,7 +137,7 @@ class EngineActors:
 
 
 def _borrowed_gpus(members: list[tuple[str, str]], rank: int, gpus: int) -> list[str]:
-    """The GPUs of the co-located engine that `rank` starts, if it starts one. `members` are each rank's node and GPU."""
+    """The GPUs of the co-located engine that `rank` starts, if any. `members` are each rank's node and GPU."""
     if not gpus:
         return [""]
     groups = [members[first : first + gpus] for first in range(0, len(members), gpus)]

@@ -63,7 +63,7 @@ class Engines:
     def teachers(self, folders: Mapping[str, Path]) -> VllmTeachers | None:
         """Teachers on the open engines, if those are vLLM's and can take them."""
         pool = self._pool
-        if not pool or pool.spec.config.backend != "vllm" or (pool.spec.adapter_rank and pool.spec.merges_adapter):
+        if not pool or pool.spec.config.backend != "vllm" or (pool.spec.adapter and pool.spec.merges_adapter):
             return None
         return VllmTeachers(pool, folders)
 

@@ -48,7 +48,7 @@ class Spec:
     context: int
     dtype: torch.dtype
     device: str
-    adapter_rank: int | None
+    adapter: dict[str, Any] | None  # peft's settings
     k3: K3Config | None
     packed: bool  # K3's routed experts have MXFP4 weights
     mxfp8: bool  # and MXFP8 inputs
@@ -66,7 +66,7 @@ class Spec:
             min(context, model.context_length),
             model.head.dtype,
             device,
-            adapter_settings(model)["r"] if has_adapter(model) else None,
+            adapter_settings(model) if has_adapter(model) else None,
             k3,
             any(part.quantized for part in model.modules() if isinstance(part, ExpertMatrices)),
             any(part.mxfp8 for part in model.modules() if isinstance(part, Experts)),
@@ -83,7 +83,7 @@ class Spec:
     @property
     def sleep_drops_weights(self) -> bool:
         """A whole model's weights are about to be outdated, so they are not worth saving to host memory."""
-        return self.device == "cuda" and self.config.backend == "vllm" and not self.adapter_rank
+        return self.device == "cuda" and self.config.backend == "vllm" and not self.adapter
 
 
 def write_adapter(folder: Path, settings: dict[str, Any], factors: bytes) -> None:

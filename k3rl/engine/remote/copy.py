@@ -26,10 +26,14 @@ def _model(spec: Spec) -> LanguageModel:
     return model
 
 
-class BuiltinCopy(BuiltinEngine):
+class BuiltinCopy:
+    """Whatever does not concern the weights goes to the engine inside."""
+
     def __init__(self, spec: Spec) -> None:
-        self._copy, self._home = _model(spec), spec.device
-        super().__init__(self._copy, spec.config)
+        self._spec, self._copy = spec, _model(spec)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self)["_engine"], name)
 
     def load(self, buckets: Iterable[bytes]) -> None:
         targets = dict(base_tensors(self._copy))
@@ -46,13 +50,12 @@ class BuiltinCopy(BuiltinEngine):
             lora.load_adapter(self._copy, Path(folder))
 
     def sleep(self) -> None:
-        super().sleep()
-        self.close()
-
-    def weights_changed(self, version: int) -> None:
-        self._copy.to(self._home)
-        super().weights_changed(version)
-
-    def close(self) -> None:
+        vars(self).pop("_engine", None)
         self._copy.to("cpu")
         torch.cuda.empty_cache()  # the trainer is another process
+
+    close = sleep
+
+    def weights_changed(self, version: int) -> None:
+        self._engine = BuiltinEngine(self._copy.to(self._spec.device), self._spec.config)
+        self._engine.weights_changed(version)

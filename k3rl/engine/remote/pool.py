@@ -63,9 +63,9 @@ class EnginePool:
         return bool(self._unsent) or any(link.sent for link in self._links)
 
     def submit(self, request: Request) -> None:
-        if len(request.tokens) < 2 or not 1 <= request.max_tokens <= self.spec.context - len(request.tokens):
-            raise ValueError(f"A request needs two prompt tokens and one more, and must fit in {self.spec.context}.")
-        if request.adapter:
+        if not request.tokens or not 1 <= request.max_tokens <= self.spec.context - len(request.tokens):
+            raise ValueError(f"A request needs a prompt and room for one more token, within {self.spec.context}.")
+        if request.adapter is not None:
             raise ValueError("An engine with weights of its own samples only with the active adapter.")
         self._unsent.append(request)
 

@@ -13,7 +13,7 @@ from k3rl.engine.remote.backend import Backend, EngineDied, Scorer, Spec
 from k3rl.engine.remote.copy import BuiltinCopy
 from k3rl.engine.remote.weights import Parcel, Shelf, Weights
 from k3rl.engine.vllm.backend import VllmBackend
-from k3rl.errors import InputError
+from k3rl.errors import InputError, RunError
 from k3rl.model.locate import adapter_base
 
 _log = logging.getLogger(__name__)
@@ -33,6 +33,7 @@ class _Row:
         return replace(request, key=key, tokens=(*request.tokens, *tokens), max_tokens=left, routed=routed)
 
     def extend(self, more: Completion) -> None:
+        self.so_far.cached = self.so_far.cached if self.so_far.tokens else more.cached
         for name in "tokens", "logprobs", "versions", "routes":
             getattr(self.so_far, name).extend(getattr(more, name))
         self.so_far.finish = more.finish
@@ -45,7 +46,7 @@ class EngineServer:
         self._spec, self._shelf = spec, shelf
         self._thread, self._changed = ThreadPoolExecutor(1), threading.Condition()
         self._backend: Backend | None = None
-        self._failure = "It was started again."
+        self._failure: Exception = EngineDied("It was started again.")
         self._wanted: Weights | None = None
         self._live: Weights | None = None  # what the backend samples with now, unless it sleeps or teaches
         self._held: list[Parcel | Path] = []  # what is in the backend's memory: parcels, or a teacher
@@ -62,7 +63,7 @@ class EngineServer:
     def submit(self, client: int, requests: list[Request], released: list[int]) -> None:
         with self._changed:
             if not self._backend:
-                raise EngineDied(self._failure)
+                raise self._failure
             self._released += [key * _CLIENTS + client for key in released]
             self._waiting |= {r.key * _CLIENTS + client: _Row(r, Completion(r.key)) for r in requests}
             if not self._stepping:
@@ -74,7 +75,7 @@ class EngineServer:
         with self._changed:
             self._changed.wait_for(lambda: not self._backend or _own(self._done, client), _POLL_SECONDS)
             if {key * _CLIENTS + client for key in keys} - {*self._waiting, *self._running, *self._done}:
-                raise EngineDied(self._failure)
+                raise self._failure
             return [self._done.pop(key).so_far for key in _own(self._done, client)]
 
     def abort(self, client: int) -> None:
@@ -106,7 +107,7 @@ class EngineServer:
         return self._call(work)
 
     def close(self) -> None:
-        self._call(lambda: self._drop("It was closed."))
+        self._call(lambda: self._drop(EngineDied("It was closed.")))
 
     def _call(self, work: Callable[[], Result]) -> Result:
         return self._thread.submit(self._guard, work).result()
@@ -116,10 +117,11 @@ class EngineServer:
             return work()
         except Exception as error:  # whatever it was, the backend's state is now unknown
             _log.debug("The engine failed.", exc_info=True)
-            self._drop(str(error) if isinstance(error, EngineDied) else f"{type(error).__name__}: {error}")
-            raise (error if isinstance(error, InputError) else EngineDied(self._failure)) from None
+            explained = isinstance(error, InputError | RunError)  # of these, only EngineDied is tried again
+            self._drop(error if explained else EngineDied(f"{type(error).__name__}: {error}"))
+            raise self._failure from None
 
-    def _drop(self, reason: str) -> None:
+    def _drop(self, reason: Exception) -> None:
         with self._changed:
             backend, self._backend, self._failure = self._backend, None, reason
             self._waiting, self._running, self._done, self._released = {}, {}, {}, []
@@ -187,8 +189,9 @@ class EngineServer:
                 self._thread.submit(self._step)
 
     def _generate(self, backend: Backend) -> None:
-        if self._waiting:
-            self._wake(backend)
+        if not (self._waiting or self._running):
+            return
+        self._wake(backend)
         with self._changed:
             new, released, self._waiting, self._released = self._waiting, self._released, {}, []
             self._running |= new
@@ -196,8 +199,7 @@ class EngineServer:
             backend.release(key)
         for key, row in new.items():
             backend.submit(row.rest(key))
-        if self._running:
-            self._take(backend.step())
+        self._take(backend.step())
 
 
 def _own(rows: dict[int, _Row], client: int) -> list[int]:

@@ -30,7 +30,7 @@ class VllmBackend:
         self._spec, self._version = spec, 0
         self._new: list[Request] = []
         self._unfinished = 0
-        self._python = os.path.expanduser(spec.config.vllm.python or sys.executable)
+        self._python = str(Path(spec.config.vllm.python or sys.executable).expanduser())
         if not shutil.which(self._python):
             raise InputError(f"engine.vllm.python: {self._python} is not a program. {_ADVICE}")
         settings = arguments(spec)
@@ -90,8 +90,8 @@ class VllmBackend:
     def _completions(self, ended: list[k3rl_engine.Ended]) -> list[Completion]:
         self._unfinished -= len(ended)
         return [
-            Completion(key, tokens, logprobs, [self._version] * len(tokens), _FINISHES[finish], routes)
-            for key, tokens, logprobs, finish, routes in ended
+            Completion(key, tokens, logprobs, [self._version] * len(tokens), _FINISHES[finish], routes, cached)
+            for key, tokens, logprobs, finish, routes, cached in ended
         ]
 
     def release(self, key: int) -> None:
@@ -142,6 +142,8 @@ def _sampling(request: Request) -> dict[str, Any]:
         "max_tokens": request.max_tokens,
         "stop_token_ids": list(request.stop_tokens),
         "temperature": request.temperature,
+        "top_k": request.top_k,
+        "top_p": request.top_p,
         "seed": request.seed % 2**63,
         "routed_experts_prompt_start": request.routed,
     }

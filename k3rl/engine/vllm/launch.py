@@ -45,12 +45,19 @@ def arguments(spec: Spec) -> dict[str, Any]:
         settings |= {"gpu_memory_utilization": own.memory_fraction, "enable_sleep_mode": not config.separate}
     if spec.k3:
         return settings | _k3_arguments(spec)
-    if spec.adapter_rank:
-        if spec.adapter_rank > _LORA_RANKS[-1]:
-            raise InputError(f"vLLM takes adapters up to rank {_LORA_RANKS[-1]}. Lower model.lora.rank.")
-        rank = next(rank for rank in _LORA_RANKS if rank >= spec.adapter_rank)
-        settings |= {"enable_lora": True, "max_lora_rank": rank, "max_cpu_loras": 16}
-    return settings
+    return settings | (_lora_arguments(spec.adapter) if spec.adapter else {})
+
+
+def _lora_arguments(adapter: dict[str, Any]) -> dict[str, Any]:
+    if adapter["r"] > _LORA_RANKS[-1]:
+        raise InputError(f"vLLM takes adapters up to rank {_LORA_RANKS[-1]}. Lower model.lora.rank.")
+    return {
+        "enable_lora": True,
+        "max_lora_rank": next(rank for rank in _LORA_RANKS if rank >= adapter["r"]),
+        "max_cpu_loras": 16,  # the student and its teachers
+        # By default vLLM also wraps the head, which then fails on a prompt's log-probabilities.
+        "lora_target_modules": sorted({name.rpartition(".")[2] for name in adapter["target_modules"]}),
+    }
 
 
 def _k3_arguments(spec: Spec) -> dict[str, Any]:

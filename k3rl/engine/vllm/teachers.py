@@ -11,7 +11,7 @@ from k3rl.trajectory import Segment
 
 
 class VllmTeachers:
-    """Each folder holds an adapter over the student's base, or a whole model, which takes the student's place a while."""
+    """Each folder holds an adapter over the student's base, or a whole model, which borrows the student's place."""
 
     def __init__(self, pool: EnginePool, folders: Mapping[str, Path]) -> None:
         self._pool, self._folders = pool, {name: folder.resolve() for name, folder in folders.items()}

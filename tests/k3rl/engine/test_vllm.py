@@ -10,7 +10,7 @@ import psutil
 import pytest
 import torch
 
-from engines import gap, generate, segments_of, vllm_python
+from generating import as_segment, gap, generate, vllm_python
 from k3rl import InputError, load_model, save_model
 from k3rl.chat import Conversation, Message, load_chat
 from k3rl.engine import EngineConfig, Finish, Request
@@ -32,7 +32,9 @@ def config(**vllm):
 
 @pytest.fixture(scope="module")
 def prompt(smollm):
-    tokens = load_chat(smollm).prompt(Conversation([Message("user", "Tell me a long story about a lighthouse.")]))
+    tokens = load_chat(smollm).prompt(
+        Conversation([Message("user", "Tell me a long story about a lighthouse, its old keeper and his three cats.")])
+    )
     assert len(tokens) > 32  # a block of the prefix cache
     return tokens
 
@@ -45,6 +47,10 @@ def running(request, smollm):
     engine = local_engine(model, settings, CONTEXT)
     yield model, engine, request.param
     engine.close()
+
+
+def segments_of(requests, completions):
+    return list(map(as_segment, requests, completions))
 
 
 def reinforce(trainer, step, segments, temperature):

@@ -12,7 +12,7 @@ from itertools import count
 from typing import Any, BinaryIO
 
 RELEASE = "0.32"
-Ended = tuple[int, list[int], list[float], str, list[bytes]]  # key, tokens, log-probabilities, finish, routes
+Ended = tuple[int, list[int], list[float], str, list[bytes], int]  # a completion's fields, less its versions
 
 
 class Engine:
@@ -41,7 +41,8 @@ class Engine:
             raise RuntimeError(f"A request ended with {one.finish_reason}.")
         logprobs = [top[token].logprob for token, top in zip(one.token_ids, one.logprobs, strict=True)]
         routes = [] if one.routed_experts is None else one.routed_experts[:, self._routed_layers].astype("int16")
-        return int(output.request_id), list(one.token_ids), logprobs, one.finish_reason, [r.tobytes() for r in routes]
+        rest = one.finish_reason, [route.tobytes() for route in routes], output.num_cached_tokens or 0
+        return int(output.request_id), list(one.token_ids), logprobs, *rest
 
     def step(self, requests: list[tuple[int, list[int], dict[str, Any]]]) -> list[Ended]:
         for key, tokens, options in requests:

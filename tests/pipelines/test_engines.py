@@ -1,0 +1,93 @@
+"""Engines in Ray actors, used by a team of two."""
+
+import os
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import Replicate, distribute_tensor
+
+from generating import generate
+from k3rl import InputError
+from k3rl.engine import BuiltinEngine, Request
+from k3rl.model.k3.moe import Experts
+from k3rl.team import SOLO, Team
+from k3rl_pipelines.cluster import local_ray
+from k3rl_pipelines.engine_actors import _borrowed_gpus
+from k3rl_pipelines.engines import Engines, resources
+from k3rl_pipelines.recipe import Recipe
+from support import small_model
+
+
+def recipe(device="cpu", **engine):
+    engine = {"cache_gib": 0.01} | engine
+    domains = {"general": {"env": "tiny/general"}}
+    return Recipe(model={"path": "unused"}, domains=domains, engine=engine, placement={"device": device})
+
+
+def test_a_whole_model_that_takes_turns_with_its_engine_is_not_copied():
+    assert type(Engines(recipe()).open(small_model(), SOLO)) is BuiltinEngine
+
+
+def test_only_separate_engines_ask_for_devices():
+    assert resources(recipe("cuda", backend="vllm")) == []
+    separate = recipe("cuda", backend="vllm", separate=True, replicas=2, vllm={"tensor_parallel": 4})
+    assert resources(separate) == [{"CPU": 0, "GPU": 4}] * 2
+
+
+@pytest.mark.parametrize(("backend", "inputs"), [("builtin", "bf16"), ("vllm", "mxfp8"), ("vllm", "bf16")])
+def test_the_trainers_experts_take_the_inputs_of_the_engines(backend, inputs):
+    (model := small_model()).set_qat(True)
+    Engines(recipe(backend=backend, vllm={"expert_inputs": inputs})).match_precision(model)
+    for experts in model.parts(Experts):
+        assert experts.down.quantized and experts.mxfp8 == ((backend, inputs) != ("vllm", "bf16"))
+
+
+def test_a_co_located_engine_takes_the_gpus_of_workers_on_one_node():
+    members = [("a", "0"), ("a", "1"), ("b", "4"), ("b", "5")]
+    assert [_borrowed_gpus(members, rank, 2) for rank in range(4)] == [["0,1"], [], ["4,5"], []]
+    for gpus in 3, 4:
+        with pytest.raises(InputError, match="tensor_parallel"):
+            _borrowed_gpus(members, 0, gpus)
+
+
+def sample_around_an_update(rank, meeting, settings):
+    """One rank's job. After the update, rank 0 kills an engine's process."""
+    import ray
+
+    dist.init_process_group("gloo", meeting, world_size=2, rank=rank)
+    model, engines, team = small_model(), Engines(settings), Team(rank, 2)
+    if not settings.engine.separate:  # sharded, as far as an engine can tell
+        mark = distribute_tensor(torch.zeros(1), init_device_mesh("cpu", (2,)), [Replicate()])
+        model.mark, stored = torch.nn.Parameter(mark), model.stored_tensors
+        model.stored_tensors = lambda: (pair for pair in stored() if not pair[0].endswith("mark"))
+    engine, results = engines.open(model, team), []
+    requests = [Request(n, range(rank, n + 9), 5, seed=n) for n in range(6)]
+    for version in range(2):
+        ours, own = generate(engine, requests), generate(BuiltinEngine(model, settings.engine), requests)
+        results.append(([c.tokens for c in ours], [c.tokens for c in own], {v for c in ours for v in c.versions}))
+        engine.sleep()
+        with torch.no_grad():
+            model.head.neg_()
+        engine.weights_changed(version + 1)
+        team.gather([])
+        if team.leads and not version:
+            ray.kill(engines._actors._own[-1], no_restart=False)
+        team.gather([])
+    engines.close()
+    return type(engine).__name__, results
+
+
+@pytest.mark.parametrize("separate", [True, pytest.param(False, marks=pytest.mark.slow)])
+def test_a_team_shares_its_engines_and_outlives_one(separate, tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[1]), prepend=os.pathsep)
+    with local_ray(2) as ray:
+        ray.cloudpickle.register_pickle_by_value(sys.modules[__name__])  # the workers cannot import a test
+        job, arguments = ray.remote(sample_around_an_update), (f"file://{tmp_path}/meeting", recipe(separate=separate))
+        ranks = ray.get([job.remote(rank, *arguments) for rank in range(2)])
+    for kind, (first, second) in ranks:
+        assert kind == "EnginePool" and first[0] == first[1] != second[0] == second[1]
+        assert (first[2], second[2]) == ({0}, {1})
