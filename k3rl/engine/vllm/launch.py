@@ -64,6 +64,12 @@ def _k3_arguments(spec: Spec) -> dict[str, Any]:
     assert spec.folder
     if spec.device == "cpu":
         raise InputError("vLLM runs K3 only on GPUs. Set engine.backend=builtin, or placement.device=cuda.")
+    own = spec.config.vllm
+    if spec.mxfp8 and own.tensor_parallel in (8, 16) and not (own.expert_parallel or spec.config.separate):
+        raise InputError(  # see its models/kimi_k3/nvidia/latent_moe_runner.py
+            "On Blackwell, vLLM's K3 cannot sleep with this engine.vllm.tensor_parallel alone. "
+            "Set engine.vllm.expert_parallel=true, or engine.separate=true."
+        )
     settings = {
         "language_model_only": True,
         "load_format": "dummy",  # every weight comes from the trainer
