@@ -7,6 +7,7 @@ from pydantic import Field, model_validator
 from k3rl.engine import EngineConfig
 from k3rl.evaluation import EvalConfig
 from k3rl.model.k3 import K3Config
+from k3rl.parallel.config import ParallelConfig
 from k3rl.rollout import RolloutConfig
 from k3rl.settings import Settings
 from k3rl.synthesis import SynthesisConfig
@@ -45,9 +46,11 @@ class ModelConfig(Settings):
 
 
 class PlacementConfig(Settings):
-    workers: int = Field(default=1, ge=1)
+    workers: int = Field(default=1, ge=1)  # trainer ranks in all, each with one device
+    expert_workers: int = Field(default=1, ge=1)  # of one expert's RL, budget or evaluation; such jobs run side by side
     threads: int | None = Field(default=None, ge=1)  # of each worker; by default the cores are shared out
     device: Literal["cpu", "cuda"] = "cpu"
+    gpu_gib: float | None = Field(default=None, gt=0)  # of one GPU, for --plan on a machine that has none
 
 
 class Recipe(Settings):
@@ -67,6 +70,7 @@ class Recipe(Settings):
     eval: EvalConfig = EvalConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
     placement: PlacementConfig = PlacementConfig()
+    parallel: ParallelConfig = ParallelConfig()
     tracking: TrackingConfig = TrackingConfig()
 
     def flat(self) -> dict[str, Any]:
