@@ -12,6 +12,10 @@ class RunError(RuntimeError):
     """A run cannot go on, for a reason that the message explains."""
 
 
+class Stopped(RunError):
+    """A job was asked to stop, and has kept what it could."""
+
+
 class Outage(RunError):
     """A service that an environment needs has failed. The episode is tried again or dropped, and never scored."""
 

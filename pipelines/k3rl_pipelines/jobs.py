@@ -2,6 +2,7 @@
 
 import json
 import logging
+import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
@@ -15,7 +16,7 @@ from k3rl import evaluation, synthesis
 from k3rl.chat import EFFORTS, Conversation, Effort, load_chat, render
 from k3rl.data.conversations import read_conversations
 from k3rl.env import Task
-from k3rl.errors import RunError
+from k3rl.errors import RunError, Stopped
 from k3rl.files import write_lines
 from k3rl.model.base import LanguageModel
 from k3rl.model.store import save_model
@@ -49,11 +50,15 @@ class Worker:
     def __init__(self, recipe: Recipe, run: RunDirectory, team: Team = SOLO, pool: Call | None = None) -> None:
         self.recipe, self.run, self.bench = recipe, run, Workbench(recipe, pool)
         self._whole_team = self._team = team
-        self._job = ""
+        self._job, self._stop = "", threading.Event()
 
-    def do(self, job: Job) -> Result:
-        """Each member of a team calls this for a shared job; the leader's result is the job's."""
-        self._team, self._job = self._whole_team if job.team else SOLO, job.name
+    def stop(self) -> None:
+        """From any thread: the job in hand, and any later one, saves what it can and raises `Stopped`."""
+        self._stop.set()
+
+    def do(self, job: Job, team: Team | None = None) -> Result:
+        """Each member of the team calls this; the leader's result is the job's."""
+        self._team, self._job = team or (self._whole_team if job.team else SOLO), job.name
         kept = self.run.metrics(job.name)  # of the steps before a checkpoint, whose time counts too
         started = time.time() - sum(row.get("rollout_seconds", 0) + row.get("update_seconds", 0) for row in kept)
         self.bench.team = self._team
@@ -71,6 +76,8 @@ class Worker:
     def _train(self, steps: Iterable[Metrics], total: int) -> Result:
         for metrics in steps:
             self._record(total, metrics)
+            if any(self._team.gather([self._stop.is_set()])):
+                raise Stopped(f"{self._job} has stopped.")
         return {"steps": total}
 
     def _checkpoints(self) -> Checkpoints:
