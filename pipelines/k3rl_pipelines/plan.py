@@ -55,6 +55,7 @@ def _memory(recipe: Recipe, model: torch.nn.Module) -> dict[str, int]:
 
 
 def make_plan(recipe: Recipe, run: RunDirectory, stages: list[str]) -> dict[str, Any]:
+    recipe = recipe.resolved()
     preflight.check_environments(recipe)
     run.check(preflight.identity(recipe))
     model, description = _skeleton(recipe)

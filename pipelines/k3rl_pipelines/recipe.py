@@ -1,7 +1,8 @@
 """What a recipe holds. Each section is defined beside the code that it configures."""
 
-from typing import Any, Literal, Self
+from typing import Any, Literal, NamedTuple, Self
 
+import torch
 from pydantic import Field, model_validator
 
 from k3rl.engine import EngineConfig
@@ -33,7 +34,7 @@ class ModelConfig(Settings):
     k3: K3Config | None = None  # its vocab_size is a limit; the trained tokenizer sets the real size
     qat: bool = True  # for routed experts, so a dense model ignores it
     lora: LoraConfig | None = None
-    dtype: Literal["float32", "bfloat16"] = "float32"
+    dtype: Literal["auto", "float32", "bfloat16"] = "auto"  # bfloat16 on a GPU that has it
     trust_remote_code: bool = False
 
     @model_validator(mode="after")
@@ -49,8 +50,32 @@ class PlacementConfig(Settings):
     workers: int = Field(default=1, ge=1)  # trainer ranks in all, each with one device
     expert_workers: int = Field(default=1, ge=1)  # of one expert's RL, budget or evaluation; such jobs run side by side
     threads: int | None = Field(default=None, ge=1)  # of each worker; by default the cores are shared out
-    device: Literal["cpu", "cuda"] = "cpu"
+    teacher_workers: int = Field(default=0, ge=0)  # more devices, to hold the teachers; 0 streams them from host memory
+    device: Literal["auto", "cpu", "cuda"] = "auto"
     gpu_gib: float | None = Field(default=None, gt=0)  # of one GPU, for --plan on a machine that has none
+    restarts: int = Field(default=3, ge=0)  # of one job in a row, with no new checkpoint between them
+    stop_seconds: float = Field(default=60, ge=0)  # that the workers get to checkpoint after Ctrl-C or SIGTERM
+
+    @model_validator(mode="after")
+    def _an_expert_fits(self) -> Self:
+        if self.expert_workers > self.workers:
+            raise ValueError(f"expert_workers ({self.expert_workers}) cannot exceed workers ({self.workers})")
+        return self
+
+
+class RayConfig(Settings):
+    address: str | None = None  # HOST:PORT or `auto` joins a cluster; without it the run starts a Ray of its own
+    wait_seconds: float = Field(default=600, ge=0)  # for nodes to join, at the start or after one is lost
+
+
+class Hardware(NamedTuple):
+    cuda: bool = False
+    lacks_bfloat16: bool = False  # a GPU from before Ampere
+
+    @classmethod
+    def here(cls) -> "Hardware":
+        cuda = torch.cuda.is_available()
+        return cls(cuda, cuda and not torch.cuda.is_bf16_supported(including_emulation=False))
 
 
 class Recipe(Settings):
@@ -71,7 +96,21 @@ class Recipe(Settings):
     checkpoint: CheckpointConfig = CheckpointConfig()
     placement: PlacementConfig = PlacementConfig()
     parallel: ParallelConfig = ParallelConfig()
+    ray: RayConfig = RayConfig()
     tracking: TrackingConfig = TrackingConfig()
+
+    def resolved(self, hardware: Hardware | None = None) -> Self:
+        """With each `auto` decided for the workers' `hardware`, which is this machine's by default."""
+        device, dtype = self.placement.device, self.model.dtype
+        if "auto" not in (device, dtype):
+            return self
+        hardware = hardware or Hardware.here()
+        if device == "auto":
+            device = "cuda" if hardware.cuda else "cpu"
+        if dtype == "auto":
+            dtype = "bfloat16" if device == "cuda" and not hardware.lacks_bfloat16 else "float32"
+        placement = self.placement.model_copy(update={"device": device})
+        return self.model_copy(update={"placement": placement, "model": self.model.model_copy(update={"dtype": dtype})})
 
     def flat(self) -> dict[str, Any]:
         """Every setting under its dotted key."""

@@ -46,6 +46,7 @@ def _run_jobs(waiting: list[Job], run: RunDirectory, cluster: Cluster, monitor: 
 
 def run_recipe(recipe: Recipe, out: Path, stages: list[str], console: Console) -> dict[str, Any]:
     """Returns the report, as written to `out/report.json`."""
+    recipe = recipe.resolved()
     run, sandboxed = RunDirectory(out), preflight.check_environments(recipe)
     settings = preflight.identity(recipe)
     run.check(settings)

@@ -12,7 +12,7 @@ STAGES = ("synth", "sft", "budgets", "rl", "distill", "eval", "export")
 _PREPARED_BY = {"sft": "synth", "rl": "budgets"}
 #: Settings that change how a run is carried out, not what it means.
 _FREE: tuple[str, ...] = ("placement.", "tracking.", "engine.", "sandbox.", "checkpoint.", "deterministic")
-_FREE += ("parallel.", "rollout.max_episodes", "rollout.sandbox_retries")
+_FREE += ("parallel.", "ray.", "rollout.max_episodes", "rollout.sandbox_retries")
 #: The stage whose models each part of the evaluation measures.
 _EVALUATED = {"eval/sft": "sft", "eval/experts": "rl", "eval/student": "distill"}
 

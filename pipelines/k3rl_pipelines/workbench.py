@@ -28,6 +28,7 @@ from k3rl_sandbox.pool import Call
 
 class Workbench:
     def __init__(self, recipe: Recipe, pool: Call | None = None) -> None:
+        recipe = recipe.resolved()
         self.recipe, self.device = recipe, torch.device(recipe.placement.device)
         self.sandboxes = Sandboxes(recipe.sandbox, pool)
         self.engines = Engines(recipe)
