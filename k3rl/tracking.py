@@ -4,11 +4,13 @@ import logging
 import os
 import queue
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from k3rl.files import read_json, write_json
+from k3rl.secrets import hide
 from k3rl.settings import Settings
 
 _log = logging.getLogger(__name__)
@@ -34,7 +36,7 @@ class Tracker:
     """A parent run, named "", and its children. A resumed run writes to the same MLflow runs."""
 
     def __init__(self, folder: Path, config: TrackingConfig, params: dict[str, Any]) -> None:
-        self._folder, self._config, self._params = folder, config, params
+        self._folder, self._config, self._params = folder, config, hide(params)
         self._client: Any = None
         self._state: dict[str, Any] = {}
         self._queue: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
@@ -43,18 +45,24 @@ class Tracker:
         if config.enabled:
             self._thread.start()
 
-    def log(self, child: str, points: list[Point]) -> None:
-        """A point that is logged twice is stored once."""
+    @property
+    def is_behind(self) -> bool:
+        return not self._queue.empty()
 
-        def send(batch: list[Point]) -> None:
+    def log(self, child: str, points: Iterable[Point]) -> None:
+        """`points` is read later, a batch at a time, as MLflow takes them. One logged twice is stored once."""
+        unread, batch = iter(points), list[Point]()
+
+        def send() -> None:
+            nonlocal batch  # which outlasts a failure, for the next try
             from mlflow.entities import Metric
 
-            self._client.log_batch(
-                self._run(child), [Metric(p.name, p.value, int(p.time * 1000), p.step) for p in batch]
-            )
+            while batch := batch or list(islice(unread, _BATCH)):
+                metrics = [Metric(p.name, p.value, int(p.time * 1000), p.step) for p in batch]
+                self._client.log_batch(self._run(child), metrics)
+                batch = []
 
-        for first in range(0, len(points), _BATCH):
-            self._later(send, points[first : first + _BATCH])
+        self._later(send)
 
     def attach(self, path: Path) -> None:
         self._later(lambda: self._client.log_artifact(self._run(""), str(path)))
@@ -76,9 +84,9 @@ class Tracker:
             self._queue.put(None)
             self._thread.join(timeout)
 
-    def _later(self, action: Callable[..., object], *arguments: object) -> None:
+    def _later(self, action: Callable[[], object]) -> None:
         if self._config.enabled:
-            self._queue.put(lambda: action(*arguments))
+            self._queue.put(action)
 
     def _work(self) -> None:
         warned = False

@@ -2,9 +2,12 @@
 
 import json
 import time
-from collections.abc import Iterable
+from collections import deque
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import timedelta
+from pathlib import Path
 from typing import Any
 
 from rich.console import Console
@@ -20,14 +23,35 @@ _MIRRORED = ".mirrored"
 
 
 @dataclass
+class _Tail:
+    """The rows of a growing file, each once. The file is the only buffer, so memory does not grow with it."""
+
+    path: Path
+    offset: int = 0
+
+    def rows(self) -> Iterator[dict[str, Any]]:
+        # A file that is gone or makes no sense has been rewound, and the job's next attempt has a tail of its own.
+        with suppress(OSError, ValueError), self.path.open("rb") as file:
+            file.seek(self.offset)
+            while (line := file.readline()).endswith(b"\n"):
+                self.offset += len(line)
+                yield json.loads(line)
+
+    def points(self) -> Iterator[Point]:
+        for row in self.rows():
+            step, _, when = row.pop("step"), row.pop("total"), row.pop("time")
+            yield from (Point(name, value, step, when) for name, value in row.items())
+
+
+@dataclass
 class _Followed:
     bar: TaskID
+    shown: _Tail
+    sent: _Tail
     first_step: int
     started: float = field(default_factory=time.monotonic)
     printed: float = field(default_factory=time.monotonic)
     mirrored: float = field(default_factory=time.monotonic)
-    offset: int = 0
-    points: list[Point] = field(default_factory=list)
 
 
 def _headline(row: dict[str, float]) -> str:
@@ -64,21 +88,27 @@ class Monitor:
         )
 
     def start(self, job: Job, first_step: int = 0) -> None:
-        self._followed[job] = _Followed(self.bars.add_task(job.name, total=None, headline=""), first_step)
+        bar, path = self.bars.add_task(job.name, total=None, headline=""), self._run.metrics_file(job.name)
+        self._followed[job] = _Followed(bar, _Tail(path), _Tail(path), first_step)
         if first_step:
-            self._console.print(f"{job.name:<22} goes on after step {first_step}", markup=False, highlight=False)
+            self._say(job, f"goes on after step {first_step}")
         self._tracker.set_status(_child_run(job), "RUNNING")
 
     def poll(self) -> None:
+        is_behind = self._tracker.is_behind
         for job, followed in self._followed.items():
-            self._read(job, followed)
-            if time.monotonic() - followed.mirrored > _MIRROR_SECONDS:
-                self._mirror(job, followed)
+            self._show(job, followed)
+            if time.monotonic() - followed.mirrored > _MIRROR_SECONDS and not is_behind:
+                self._tracker.log(_child_run(job), followed.sent.points())
+                followed.mirrored = time.monotonic()
 
     def finish(self, job: Job) -> None:
-        seconds = self._run.result(job.name)["seconds"]
-        self._console.print(f"{job.name:<22} done in {seconds:.0f} s", markup=False, highlight=False)
+        self._say(job, f"done in {self._run.result(job.name)['seconds']:.0f} s")
         self._end(job, "FINISHED")
+
+    def fail(self, job: Job, reason: str) -> None:
+        self._say(job, reason)
+        self._end(job, "FAILED")
 
     def catch_up(self, finished: Iterable[Job]) -> None:
         """Send MLflow what an earlier process finished but did not deliver."""
@@ -89,11 +119,10 @@ class Monitor:
 
     def _end(self, job: Job, status: str) -> None:
         followed = self._followed.pop(job)
-        self._read(job, followed)
         self.bars.remove_task(followed.bar)
+        self._tracker.log(_child_run(job), followed.sent.points())
         if status == "FINISHED":
-            followed.points += _final_points(job, self._run.result(job.name))
-        self._mirror(job, followed)
+            self._tracker.log(_child_run(job), _final_points(job, self._run.result(job.name)))
         self._tracker.set_status(_child_run(job), status)
         if status == "FINISHED":
             self._tracker.mark(self._run.path / job.name / _MIRRORED)
@@ -102,25 +131,15 @@ class Monitor:
         for job in list(self._followed):
             self._end(job, status)
 
-    def _mirror(self, job: Job, followed: _Followed) -> None:
-        self._tracker.log(_child_run(job), followed.points)
-        followed.points, followed.mirrored = [], time.monotonic()
+    def _say(self, job: Job, text: str) -> None:
+        self._console.print(f"{job.name:<22} {text}".rstrip(), markup=False, highlight=False, soft_wrap=True)
 
-    def _read(self, job: Job, followed: _Followed) -> None:
-        if not (path := self._run.metrics_file(job.name)).exists():
+    def _show(self, job: Job, followed: _Followed) -> None:
+        if not (newest := deque(followed.shown.rows(), maxlen=1)):
             return
-        with path.open("rb") as file:
-            file.seek(followed.offset)
-            lines = [line for line in file if line.endswith(b"\n")]
-        if not lines:
-            return
-        followed.offset += sum(map(len, lines))
-        for row in map(json.loads, lines):
-            step, total, when = row.pop("step"), row.pop("total"), row.pop("time")
-            followed.points += [Point(name, value, step, when) for name, value in row.items()]
-        self.bars.update(followed.bar, completed=step, total=total, headline=_headline(row))
+        step, total, headline = newest[0]["step"], newest[0]["total"], _headline(newest[0])
+        self.bars.update(followed.bar, completed=step, total=total, headline=headline)
         if not self._console.is_terminal and (now := time.monotonic()) - followed.printed > _LINE_SECONDS:
             pace = (now - followed.started) / max(1, step - followed.first_step)
             followed.printed, left = now, timedelta(seconds=round(pace * (total - step)))
-            line = f"{job.name:<22} {step}/{total}  {left} left  {_headline(row)}"
-            self._console.print(line.rstrip(), markup=False, highlight=False, soft_wrap=True)
+            self._say(job, f"{step}/{total}  {left} left  {headline}")

@@ -1,5 +1,6 @@
 """What a recipe holds. Each section is defined beside the code that it configures."""
 
+from pathlib import Path
 from typing import Any, Literal, NamedTuple, Self
 
 import torch
@@ -53,6 +54,9 @@ class PlacementConfig(Settings):
     teacher_workers: int = Field(default=0, ge=0)  # more devices, to hold the teachers; 0 streams them from host memory
     device: Literal["auto", "cpu", "cuda"] = "auto"
     gpu_gib: float | None = Field(default=None, gt=0)  # of one GPU, for --plan on a machine that has none
+    gpus_per_node: int = Field(default=8, ge=1)  # for --plan
+    host_gib: float | None = Field(default=None, gt=0)  # of one node, for --plan
+    workdir: Path | None = None  # holds the working copy of a run whose --out is a URL
     restarts: int = Field(default=3, ge=0)  # of one job in a row, with no new checkpoint between them
     stop_seconds: float = Field(default=60, ge=0)  # that the workers get to checkpoint after Ctrl-C or SIGTERM
 

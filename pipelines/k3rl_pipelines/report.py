@@ -39,7 +39,9 @@ def build_report(recipe: Recipe, run: RunDirectory) -> dict[str, Any]:
             models["export"] = "export"
         elif job.stage == "eval":
             cells[job.arguments[0]] |= result["cells"]
-    steps = [row for job in done if job.stage in ("rl", "distill") for row in run.metrics(job.name)]
+    rollouts = dict.fromkeys(_ROLLOUTS, 0.0)
+    for row in (row for job in done if job.stage in ("rl", "distill") for row in run.metrics(job.name)):
+        rollouts = {name: rollouts[name] + row.get(metric, 0) for name, metric in _ROLLOUTS.items()}
     by_stage = {stage: [result for job, result in done.items() if job.stage == stage] for stage in STAGES}
     return {
         "version": FORMAT,
@@ -50,7 +52,7 @@ def build_report(recipe: Recipe, run: RunDirectory) -> dict[str, Any]:
             for stage, results in by_stage.items()
             if results
         },
-        "rollouts": {name: sum(row.get(metric, 0) for row in steps) for name, metric in _ROLLOUTS.items()},
+        "rollouts": {name: int(count) for name, count in rollouts.items()},
     }
 
 
