@@ -1,6 +1,6 @@
 """Hugging Face causal LMs, held in transformers' own modules."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -9,10 +9,10 @@ import transformers
 from torch import Tensor, nn
 
 from k3rl.errors import InputError
-from k3rl.model import llama
+from k3rl.model import llama, pieces
 from k3rl.model.base import LanguageModel
 from k3rl.model.layout import Layout
-from k3rl.model.shards import Shards
+from k3rl.model.shards import SHARD_BYTES, Shards, stored_name, write_shards
 
 
 def is_packable(config: Any) -> bool:
@@ -27,6 +27,12 @@ def read_config(folder: Path, trust_remote_code: bool = False) -> Any:
         return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
     except (OSError, ValueError) as error:
         raise InputError(f"{folder / 'config.json'} cannot be read: {error}") from None
+
+
+def _stored(inner: Any) -> dict[str, Tensor]:
+    """What a checkpoint holds of the model, with tied weights once and no adapter."""
+    kept, tensors = inner.state_dict(), [*inner.named_parameters(), *inner.named_buffers()]
+    return {stored: x for name, x in tensors if name in kept and (stored := stored_name(name))}
 
 
 class PackedModel(LanguageModel):
@@ -47,17 +53,23 @@ class PackedModel(LanguageModel):
 
     def save(self, folder: Path, training_state: bool) -> None:
         dtype = self.head.dtype if training_state else self._stored_dtype
-        cast: dict[int, Tensor] = {}  # by address, so that tied weights stay tied
-        state = {
-            name: cast.setdefault(x.data_ptr(), x.to(dtype)) if x.dtype == self.head.dtype else x
-            for name, x in self.inner.state_dict().items()
-        }
-        self.inner.save_pretrained(folder, state_dict=state)
-        self.inner.config.dtype = dtype
-        self.inner.config.save_pretrained(folder)
+        team, stored = pieces.holders(self.head), {self.head.dtype: dtype}
+        if team.size > 1:
+            tensors = ((name, x.to(stored.get(x.dtype, x.dtype))) for name, x in self.stored_tensors())
+            write_shards(tensors, folder, SHARD_BYTES, team)
+        else:
+            cast: dict[int, Tensor] = {}  # by address, so that tied weights stay tied
+            state = {
+                name: cast.setdefault(x.data_ptr(), x.to(dtype)) if x.dtype in stored else x
+                for name, x in self.inner.state_dict().items()
+            }
+            self.inner.save_pretrained(folder, state_dict=state)
+        if team.leads:
+            self.inner.config.dtype = dtype
+            self.inner.config.save_pretrained(folder)
 
     def stored_tensors(self) -> Iterator[tuple[str, Tensor]]:
-        return ((name, weight.detach()) for name, weight in self.inner.named_parameters())
+        return ((name, pieces.whole(x)) for name, x in _stored(self.inner).items())
 
     def _projections(self) -> dict[str, Any]:
         head = self.inner.get_output_embeddings()
@@ -94,27 +106,70 @@ class PaddedModel(PackedModel):
         return (features.float() / temperature).log_softmax(-1).gather(1, targets[:, None])[:, 0]
 
 
-def load(folder: Path, dtype: torch.dtype, device: torch.device, trust_remote_code: bool) -> LanguageModel:
+def _refuse_misfits(shards: Shards, missing: Iterable[str], mismatched: Iterable[tuple[str, Any, Any]]) -> None:
+    for name, stored, wanted in sorted(mismatched):
+        where = shards.files.get(name, shards.listing)
+        raise InputError(f"{where}: {name} has shape {list(stored)}, but config.json calls for {list(wanted)}.")
+    for name in sorted(missing):
+        raise InputError(f"{shards.listing} lacks {name}, which config.json calls for.")
+
+
+def _outline(config: Any, dtype: torch.dtype, trust_remote_code: bool) -> Any:
+    """The model with its weights on the meta device. Its buffers, which are computed and not stored, are real."""
+
+    def to_meta(_: nn.Module, __: str, weight: nn.Parameter) -> nn.Parameter:
+        return weight if weight.is_meta else nn.Parameter(weight.to("meta"), weight.requires_grad)
+
+    with nn.modules.module.register_module_parameter_registration_hook(to_meta):
+        return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=trust_remote_code)
+
+
+def _read_share(inner: Any, shards: Shards) -> None:
+    prefix = f"{inner.base_model_prefix}."  # which some checkpoints leave out
+    targets = {name if name in shards.shapes else name.removeprefix(prefix): x for name, x in _stored(inner).items()}
+    if missing := targets.keys() - shards.shapes.keys():
+        raise InputError(
+            f"{shards.listing} lacks {min(missing)}. If the checkpoint is complete, transformers rearranges this "
+            "family's weights as it loads them, and it can be trained only with parallel.shard=false."
+        )
+    shapes = [(name, shards.shapes[name], tuple(x.shape)) for name, x in targets.items()]
+    _refuse_misfits(shards, [], [(name, stored, wanted) for name, stored, wanted in shapes if stored != wanted])
+    for name, stored in shards.tensors():
+        if name in targets:
+            pieces.fill(targets[name], stored)
+
+
+def load(
+    folder: Path,
+    dtype: torch.dtype,
+    device: torch.device,
+    trust_remote_code: bool,
+    shard: Callable[[LanguageModel], None] | None = None,
+) -> LanguageModel:
     transformers.logging.disable_progress_bar()
     config, shards = read_config(folder, trust_remote_code), Shards(folder)
     stored_dtype, packable = config.dtype or torch.float32, is_packable(config)
     try:
-        inner, report = transformers.AutoModelForCausalLM.from_pretrained(
-            folder,
-            dtype=dtype,
-            use_safetensors=True,
-            trust_remote_code=trust_remote_code,
-            output_loading_info=True,
-            ignore_mismatched_sizes=True,  # reported below, by name
-        )
+        if shard:
+            inner = _outline(config, dtype, trust_remote_code)
+        else:
+            inner, report = transformers.AutoModelForCausalLM.from_pretrained(
+                folder,
+                dtype=dtype,
+                use_safetensors=True,
+                trust_remote_code=trust_remote_code,
+                output_loading_info=True,
+                ignore_mismatched_sizes=True,  # reported below, by name
+            )
     except (OSError, ValueError) as error:
         raise InputError(f"{folder} cannot be loaded as a causal language model: {error}") from None
-    for name, stored, wanted in sorted(report["mismatched_keys"]):
-        where = shards.files.get(name, shards.listing)
-        raise InputError(f"{where}: {name} has shape {list(stored)}, but config.json calls for {list(wanted)}.")
-    if report["missing_keys"]:
-        raise InputError(f"{shards.listing} lacks {min(report['missing_keys'])}, which config.json calls for.")
     if packable:
         llama.adopt(inner)
     # Dropout stays off in training too, or the trainer and the sampler would disagree.
-    return (PackedModel if packable else PaddedModel)(inner.to(device).eval(), stored_dtype)
+    model = (PackedModel if packable else PaddedModel)(inner.eval(), stored_dtype)
+    if shard:
+        shard(model)
+        _read_share(inner, shards)
+        return model
+    _refuse_misfits(shards, report["missing_keys"], report["mismatched_keys"])
+    return model.to(device)

@@ -11,6 +11,8 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from k3rl.errors import InputError
+from k3rl.files import atomic
+from k3rl.model import pieces
 from k3rl.model.base import LanguageModel
 from k3rl.model.shards import open_shard
 
@@ -30,18 +32,27 @@ def add_adapter(model: LanguageModel, rank: int, alpha: float, seed: int) -> Non
     """Freeze the model and give it a trainable adapter that starts as no change."""
     targets = [name.removeprefix("inner.") for name in model.adapter_targets()]
     config = peft.LoraConfig(r=rank, lora_alpha=alpha, target_modules=targets, task_type="CAUSAL_LM")
-    with torch.random.fork_rng():
-        torch.manual_seed(seed)
-        _inject(model, config, "default")
+    _inject(model, config, "default")
+    generator = torch.Generator().manual_seed(seed)  # peft's own start, but the same on any device
+    for layer in _layers(model).values():
+        a, b = layer.lora_A["default"].weight.detach(), layer.lora_B["default"].weight.detach()
+        bound = a.shape[1] ** -0.5
+        a.copy_(torch.empty(a.shape, device="cpu").uniform_(-bound, bound, generator=generator))
+        b.zero_()
 
 
 def _inject(model: LanguageModel, config: Any, name: str) -> None:
-    with warnings.catch_warnings():
+    """On a model that is already sharded, the adapter is whole on every rank, and can only be scored."""
+    if name in getattr(_host(model), "peft_config", ()):
+        raise InputError("An adapter's base is itself an adapter, which cannot be sharded. Export that base first.")
+    with warnings.catch_warnings(), torch.random.fork_rng([]):
         warnings.filterwarnings("ignore", "Already found a `peft_config`")  # the teachers share a base on purpose
+        warnings.filterwarnings("ignore", "fan_in_fan_out is set")  # and peft sets it right for each layer
         peft.inject_adapter_in_model(config, _host(model), name)
-    for layer in _layers(model).values():  # small updates would vanish in BF16
-        for factors in layer.lora_A, layer.lora_B:
-            factors.float()
+    device = torch.device("cpu") if model.head.is_meta else pieces.working_device(model.head)
+    for layer in _layers(model).values():
+        for factor in (factors[name] for factors in (layer.lora_A, layer.lora_B) if name in factors):
+            factor.float().to_empty(device=device)  # small updates would vanish in BF16
 
 
 def load_adapter(model: LanguageModel, folder: Path, name: str = "default") -> None:
@@ -63,23 +74,45 @@ def select_adapter(model: LanguageModel, name: str) -> None:
 
 
 def adapter_tensors(model: LanguageModel) -> dict[str, Tensor]:
-    """The trainable adapter's whole factors, under the names of peft's files."""
+    """The trainable adapter's whole factors, under the names of peft's files. If sharded, a collective."""
     state = peft.get_peft_model_state_dict(_host(model), save_embedding_layers=False)
-    return {_PREFIX + key: x.contiguous() for key, x in state.items()}
+    return {_PREFIX + key: pieces.whole(x).contiguous() for key, x in state.items()}
 
 
 def save_adapter(model: LanguageModel, folder: Path, base: str) -> None:
-    """`base` is the base model's Hub name or folder; a relative one is relative to the adapter."""
-    save_file(adapter_tensors(model), folder / _WEIGHTS, {"format": "pt"})
-    config = replace(_host(model).peft_config["default"], base_model_name_or_path=base, inference_mode=True)
-    config.save_pretrained(str(folder))
+    """`base` is the base model's Hub name or folder; a relative one is relative to the adapter.
+
+    Every rank calls this for a sharded model, and the first writes.
+    """
+    tensors = adapter_tensors(model)
+    if pieces.holders(model.head).leads:
+        with atomic(folder) as scratch:
+            scratch.mkdir()
+            save_file(tensors, scratch / _WEIGHTS, {"format": "pt"})
+            config = replace(_host(model).peft_config["default"], base_model_name_or_path=base, inference_mode=True)
+            config.save_pretrained(str(scratch))
+
+
+def _merge_shard(layer: Any) -> None:
+    weight = layer.get_base_layer().weight
+    for name in set(layer.active_adapters) & set(layer.r):
+        if name not in layer.lora_A or name in layer.lora_variant or layer.lora_bias[name]:
+            raise InputError("Only a plain LoRA adapter can be merged into a sharded model. Export it whole first.")
+        a, b = (pieces.whole(factors[name].weight).to(weight.device) for factors in (layer.lora_A, layer.lora_B))
+        left, right = (a.T, b.T) if layer.fan_in_fan_out else (b, a)
+        pieces.local(weight).add_(left[pieces.own_rows(weight)] @ right * layer.scaling[name])
 
 
 def merge_adapter(model: LanguageModel) -> None:
     """Add the active adapter into the base weights and remove it."""
     for name, layer in _layers(model).items():
-        layer.merge()
-        torch.autograd.graph.increment_version(layer.get_base_layer().weight)  # peft changes it unnoticed
-        model.set_submodule(name, layer.get_base_layer())
+        base = layer.get_base_layer()
+        if pieces.is_sharded(base.weight):
+            _merge_shard(layer.requires_grad_(False))  # FSDP keeps the factors, and must expect no gradient of them
+        else:
+            layer.merge()
+        torch.autograd.graph.increment_version(base.weight)  # either way it changes unnoticed
+        model.set_submodule(name, base)
     del _host(model).peft_config
-    model.requires_grad_(True)
+    for weight in model.parameters():
+        weight.requires_grad_(weight.is_floating_point())

@@ -3,6 +3,7 @@
 import json
 import struct
 from collections.abc import Iterable, Iterator
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +13,17 @@ from torch import Tensor
 
 from k3rl.errors import InputError
 from k3rl.files import read_json
+from k3rl.team import SOLO, Team
 
 INDEX = "model.safetensors.index.json"
 SINGLE = "model.safetensors"
 SHARD_BYTES = 4 * 2**30
 _AGAIN = "Download or copy the file again."
+
+
+def stored_name(name: str) -> str | None:
+    """A weight's name as it was before any adapter wrapped its layer, or None if it is the adapter's."""
+    return None if ".lora_" in name else name.replace(".base_layer.", ".")
 
 
 def _first_cut_tensor(path: Path) -> str | None:
@@ -89,30 +96,48 @@ class Shards:
                     yield name, shard.get_tensor(name)
 
 
-def write_shards(tensors: Iterable[tuple[str, Tensor]], folder: Path, shard_bytes: int) -> None:
-    """Write shards and their index, holding at most `shard_bytes` and one more tensor."""
-    shards: list[list[str]] = []
-    held: dict[str, Tensor] = {}
-    total = held_bytes = 0
-
-    def flush() -> None:
-        save_file(held, folder / f"shard-{len(shards)}", {"format": "pt"})
-        shards.append(list(held))
-        held.clear()
-
+def _numbered(tensors: Iterable[tuple[str, Tensor]], shard_bytes: int) -> Iterator[tuple[int, str, Tensor]]:
+    """Each tensor with the number of its file."""
+    number = held = 0
     for name, tensor in tensors:
-        if held and held_bytes + tensor.nbytes > shard_bytes:
-            flush()
-            held_bytes = 0
-        held[name] = tensor.detach().cpu().contiguous()
-        held_bytes += tensor.nbytes
-        total += tensor.nbytes
-    flush()
+        if held and held + tensor.nbytes > shard_bytes:
+            number, held = number + 1, 0
+        held += tensor.nbytes
+        yield number, name, tensor
 
-    weight_map: dict[str, str] = {}
-    for number, names in enumerate(shards):
-        file = f"model-{number + 1:05}-of-{len(shards):06}.safetensors"
-        (folder / f"shard-{number}").rename(folder / file)
-        weight_map |= dict.fromkeys(names, file)
-    index = {"metadata": {"total_size": total}, "weight_map": weight_map}
-    (folder / INDEX).write_text(json.dumps(index, indent=1, sort_keys=True))
+
+def _write(tensors: dict[str, Tensor], path: Path) -> None:
+    try:
+        save_file(tensors, path, {"format": "pt"})
+    except SafetensorError as error:  # a full disk, for one
+        raise OSError(str(error)) from error
+
+
+def write_own(tensors: Iterable[tuple[str, Tensor]], stem: Path) -> None:
+    """Write this rank's tensors to files named STEM-NUMBER, with no index."""
+    for number, held in groupby(_numbered(tensors, SHARD_BYTES), lambda entry: entry[0]):
+        _write({name: x.cpu() for _, name, x in held}, stem.with_name(f"{stem.name}-{number:05}"))
+
+
+def write_shards(tensors: Iterable[tuple[str, Tensor]], folder: Path, shard_bytes: int, team: Team = SOLO) -> None:
+    """Write shards and their index, holding at most `shard_bytes` and one more tensor.
+
+    Every member of the team is given every tensor. They fill a file each, in turn, and then write at the same time.
+    """
+    numbers, total = dict[str, int](), 0
+    for turn, entries in groupby(_numbered(tensors, shard_bytes), lambda entry: entry[0] // team.size):
+        own, held = turn * team.size + team.rank, {}
+        for number, name, tensor in entries:
+            numbers[name], total = number, total + tensor.nbytes
+            if number == own:
+                held[name] = tensor.detach().cpu().contiguous()
+        if held:
+            _write(held, folder / f"shard-{own}")
+
+    count = max(numbers.values()) + 1
+    files = [f"model-{number + 1:05}-of-{count:06}.safetensors" for number in range(count)]
+    for number in team.share(range(count)):
+        (folder / f"shard-{number}").rename(folder / files[number])
+    if team.leads:
+        index = {"metadata": {"total_size": total}, "weight_map": {name: files[n] for name, n in numbers.items()}}
+        (folder / INDEX).write_text(json.dumps(index, indent=1, sort_keys=True))

@@ -1,12 +1,14 @@
 """Loading and saving any model that k3rl can train."""
 
 import os
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
 
 from k3rl.errors import InputError
 from k3rl.files import atomic
+from k3rl.model import pieces
 from k3rl.model.base import LanguageModel
 from k3rl.model.k3 import K3Model
 from k3rl.model.k3.release import MASTERS
@@ -18,8 +20,8 @@ def _side_files(folder: Path) -> dict[str, bytes]:
         path.name: path.read_bytes()
         for path in folder.iterdir()
         if path.is_file()
-        and not path.name.startswith(".")
-        and path.name not in ("config.json", MASTERS)
+        and not path.name.startswith((".", MASTERS))
+        and path.name != "config.json"
         and not path.name.endswith((*WEIGHT_SUFFIXES, ".index.json"))
         and path.stat().st_size <= 2**27
     }
@@ -32,6 +34,7 @@ def load_model(
     device: str | torch.device = "cpu",
     training_state: bool = False,
     trust_remote_code: bool = False,
+    shard: Callable[[LanguageModel], None] | None = None,
 ) -> LanguageModel:
     """Load a K3 checkpoint in the release format, a Hugging Face causal LM, or a LoRA adapter over either.
 
@@ -39,22 +42,30 @@ def load_model(
     `K3Model.unpack_experts` and `K3Model.set_qat`. An adapter comes merged into its base.
     `training_state` also reads what `save_model` wrote under that flag. The checkpoint's own code runs
     only with `trust_remote_code`, and nothing is ever unpickled.
+    `shard` is given the model before any weight is read (see `k3rl.parallel.spread.parallelize`), and each rank
+    then reads only its share.
     """
     folder = locate(path)
     model: LanguageModel
     if base := adapter_base(folder):
         from k3rl.model import lora
 
-        model = load_model(base, dtype, device=device, trust_remote_code=trust_remote_code)
-        lora.load_adapter(model, folder)
+        def adapt(model: LanguageModel) -> None:
+            lora.load_adapter(model, folder)
+            if shard:
+                shard(model)
+
+        model = load_model(base, dtype, device=device, trust_remote_code=trust_remote_code, shard=shard and adapt)
+        if not shard:
+            adapt(model)
         lora.merge_adapter(model)
         return model
     if is_k3(folder):
-        model = K3Model.load(folder, dtype, torch.device(device), training_state)
+        model = K3Model.load(folder, dtype, shard or (lambda model: model.to_empty(device=device)), training_state)
     else:
         from k3rl.model import huggingface
 
-        model = huggingface.load(folder, dtype, torch.device(device), trust_remote_code)
+        model = huggingface.load(folder, dtype, torch.device(device), trust_remote_code, shard)
     model.folder, model.side_files = folder, _side_files(folder)
     return model
 
@@ -68,24 +79,32 @@ def save_model(model: LanguageModel, path: str | Path, *, training_state: bool =
 
     With `training_state` nothing is rounded, so training can go on from exactly these weights.
     An existing folder must be empty or hold a model, which is replaced; its other files are kept.
+    Every rank saves a sharded model together, to a folder that all can reach.
     """
     if has_adapter(model):
         raise ValueError("The model has an unmerged adapter. Use lora.merge_adapter or lora.save_adapter.")
     path = Path(path)
     if path.is_file() or (path.is_dir() and any(path.iterdir()) and not (path / "config.json").exists()):
         raise InputError(f"{path} exists and holds no model. Save to a new or empty folder.")
-    with atomic(path) as folder:
-        folder.mkdir()
-        for name, content in model.side_files.items():
-            (folder / name).write_bytes(content)
-        model.save(folder, training_state)
-        _keep_other_files(path, folder)
+    team = pieces.holders(model.head)
+    if not team.leads:
+        model.save(team.gather(list[Path]())[0], training_state)
+        team.gather([None])
+    else:
+        with atomic(path) as folder:
+            folder.mkdir()
+            for name, content in model.side_files.items():
+                (folder / name).write_bytes(content)
+            model.save(team.gather([folder])[0], training_state)
+            team.gather([None])
+            _keep_other_files(path, folder)
+    team.gather([None])
 
 
 def _keep_other_files(old: Path, new: Path) -> None:
     for path in sorted(old.rglob("*")):
         target = new / path.relative_to(old)
-        is_weights = path.parent == old and (path.match("model*.safetensors*") or path.name == MASTERS)
+        is_weights = path.parent == old and (path.match("model*.safetensors*") or path.name.startswith(MASTERS))
         if path.is_dir() and not path.is_symlink():
             target.mkdir(exist_ok=True)
         elif not is_weights and not target.exists():

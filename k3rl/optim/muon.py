@@ -9,6 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from k3rl.model import pieces
+from k3rl.model.pieces import local
+
 _NEWTON_SCHULZ = 3.4445, -4.7750, 2.0315
 
 
@@ -25,34 +28,50 @@ def orthogonalize(x: Tensor, steps: int = 5) -> Tensor:
     return x
 
 
-class Muon(torch.optim.Optimizer):
-    """Updates have an RMS of about 0.2 * lr, like AdamW's, so the two can share a learning rate."""
+def _orthogonalize_across(rows: Tensor, weights: list[Tensor], block: tuple[int, int]) -> Tensor:
+    """`rows` are this rank's of the sharded `weights`. Each block is put together, and orthogonalised, on one rank."""
+    team = pieces.holders(weights[0])
+    holder = torch.cat([torch.arange(len(weight)) // pieces.rows_each(weight) for weight in weights])
+    worker = torch.arange(len(holder)) // block[0] * team.size // (len(holder) // block[0])
+    sources = holder[worker == team.rank]
+    send, receive = (x.bincount(minlength=team.size).tolist() for x in (worker[holder == team.rank], sources))
+    places = sources.argsort(stable=True)
+    blocks = team.exchange(rows, send, receive)[places.argsort()].view(-1, *block)
+    return team.exchange(orthogonalize(blocks).flatten(0, 1)[places].to(rows.dtype), receive, send)
 
-    def __init__(self, blocks: dict[Tensor, int], lr: float, momentum: float, weight_decay: float) -> None:
-        by_shape = defaultdict(list)
+
+class Muon:
+    """Updates have an RMS of about 0.2 * lr, like AdamW's, so the two can share a learning rate.
+
+    `blocks` gives each weight's number of row blocks. They are orthogonalised on `device`.
+    """
+
+    def __init__(self, blocks: dict[Tensor, int], momentum: float, weight_decay: float, device: torch.device) -> None:
+        self._momentum, self._weight_decay, self._device = momentum, weight_decay, device
+        self.momenta = {weight: torch.zeros_like(weight) for weight in blocks}
+        self._alike: dict[tuple[tuple[int, int], bool], list[Tensor]] = defaultdict(list)
         for weight, count in blocks.items():
             columns = weight.shape[-1]
-            by_shape[weight.numel() // columns // count, columns].append(weight)
-        groups = [{"params": weights, "block": shape} for shape, weights in by_shape.items()]
-        super().__init__(groups, {"lr": lr, "momentum": momentum, "weight_decay": weight_decay})
+            cut = pieces.is_sharded(weight) and weight.ndim == 2  # a shard of experts holds whole blocks
+            self._alike[(weight.numel() // columns // count, columns), cut].append(weight)
 
     @torch.no_grad()
-    def step(self, closure: None = None) -> None:  # type: ignore[override]
-        for group in self.param_groups:
-            # Small matrices of one shape go together, to save calls; large ones alone, to save memory.
-            weights = [weight for weight in group["params"] if weight.grad is not None]
-            together = max(1, 2**22 // max((weight.numel() for weight in weights), default=1))
+    def step(self, lr: float) -> None:
+        for (block, cut), weights in self._alike.items():
+            # Small matrices go together, to save calls; of large ones each rank takes one, to save memory.
+            together = max(1, 2**22 // max(weight.numel() for weight in weights))
+            together *= pieces.holders(weights[0]).size if cut else 1
             for first in range(0, len(weights), together):
-                self._update(weights[first : first + together], group)
+                self._update(weights[first : first + together], block, cut, lr)
 
-    def _update(self, weights: list[Any], group: dict[str, Any]) -> None:
+    def _update(self, weights: list[Any], block: tuple[int, int], cut: bool, lr: float) -> None:
         directions = []
         for weight in weights:
-            if not self.state[weight]:
-                self.state[weight]["momentum"] = torch.zeros_like(weight)
-            momentum = self.state[weight]["momentum"].lerp_(weight.grad, 1 - group["momentum"])
-            directions.append(weight.grad.lerp(momentum, group["momentum"]).reshape(-1, *group["block"]))
-        updates = orthogonalize(torch.cat(directions)).split([len(d) for d in directions])
-        for weight, update in zip(weights, updates):
-            weight.mul_(1 - group["lr"] * group["weight_decay"])
-            weight.add_(update.reshape_as(weight), alpha=-0.2 * group["lr"] * max(group["block"]) ** 0.5)
+            gradient = local(weight.grad)
+            momentum = local(self.momenta[weight]).lerp_(gradient, 1 - self._momentum)
+            directions.append(gradient.lerp(momentum, self._momentum).flatten(0, -2))
+        rows = torch.cat(directions).to(self._device)
+        rows = _orthogonalize_across(rows, weights, block) if cut else orthogonalize(rows.view(-1, *block))
+        for weight, update in zip(map(local, weights), rows.flatten(0, -2).split([len(d) for d in directions])):
+            weight.mul_(1 - lr * self._weight_decay)
+            weight.add_(update.reshape_as(weight).to(weight.device), alpha=-0.2 * lr * max(block) ** 0.5)

@@ -1,15 +1,22 @@
 """K3's optimiser: Muon for matrices and AdamW for the rest, on a cosine schedule."""
 
 import math
-from typing import Literal
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any, Literal
 
 import torch
 from pydantic import Field
 from torch import Tensor
+from torch.optim.adamw import adamw
 
+from k3rl.model import pieces
 from k3rl.model.base import LanguageModel
+from k3rl.model.pieces import local
 from k3rl.optim.muon import Muon
 from k3rl.settings import Settings
+from k3rl.team import Team
 
 
 class OptimizerConfig(Settings):
@@ -31,39 +38,97 @@ def cosine_schedule(step: int, steps: int, config: OptimizerConfig) -> float:
     return config.lr * (config.final_lr + (1 - config.final_lr) * cosine)
 
 
+def _master(weight: Tensor, offload: bool) -> Tensor:
+    """What the optimiser updates: the weight itself, if that is FP32 and in the right place."""
+    device = torch.device("cpu") if offload else weight.device
+    in_place = weight.dtype == torch.float32 and weight.device == device
+    return weight if in_place else weight.detach().to(device, torch.float32)
+
+
+def _move_gradient(master: Any, weight: Any) -> None:
+    local(master.grad).add_(local(weight.grad).to(master.device))
+    weight.grad = None
+
+
 class Optimizer:
-    def __init__(self, model: LanguageModel, config: OptimizerConfig) -> None:
-        self._named: dict[str, Tensor] = {
-            name: weight for name, weight in model.named_parameters() if weight.requires_grad
-        }
-        self.weights = list(self._named.values())
+    """Masters, gradients and moments are FP32 whatever the model's precision, and sharded as its weights are."""
+
+    def __init__(self, model: LanguageModel, config: OptimizerConfig, team: Team, offload: bool) -> None:
+        self._config, self._team = config, team
+        self._names: dict[Tensor, str] = {x: name for name, x in model.named_parameters() if x.requires_grad}
+        self._masters: dict[Tensor, Any] = {weight: _master(weight, offload) for weight in self._names}
         blocks = model.muon_blocks() if config.name == "muon" else {}
-        blocks = {weight: count for weight, count in blocks.items() if weight.requires_grad}
-        rest = [weight for weight in self.weights if weight not in blocks]
-        groups = [
-            {"params": [weight for weight in rest if weight.ndim > 1], "weight_decay": config.weight_decay},
-            {"params": [weight for weight in rest if weight.ndim == 1], "weight_decay": 0.0},
-        ]
-        self._parts: list[torch.optim.Optimizer] = [torch.optim.AdamW(groups, betas=(0.9, 0.95), fused=True)]
-        if blocks:
-            self._parts.append(Muon(blocks, config.lr, config.momentum, config.weight_decay))
+        blocks = {self._masters[weight]: count for weight, count in blocks.items() if weight.requires_grad}
+        self._muon = Muon(blocks, config.momentum, config.weight_decay, pieces.working_device(model.head))
+        rest = [master for master in self._masters.values() if master not in blocks]
+        self._moments = {master: (torch.zeros_like(master), torch.zeros_like(master)) for master in rest}
+        self._updates = torch.zeros((), device="cpu")
 
     def state(self) -> dict[str, Tensor]:
-        """Each weight's moments and step count, as "WEIGHT'S NAME/what"."""
-        names = {weight: name for name, weight in self._named.items()}
-        return {f"{names[w]}/{what}": x for p in self._parts for w, own in p.state.items() for what, x in own.items()}
+        """The live tensors: each master under its weight's name, and its moments as "NAME/what"."""
+        state = {"updates": self._updates}
+        for weight, master in self._masters.items():
+            name = self._names[weight]
+            state[name] = master
+            if master in self._moments:
+                state[f"{name}/mean"], state[f"{name}/square"] = self._moments[master]
+            else:
+                state[f"{name}/momentum"] = self._muon.momenta[master]
+        return state
 
-    def load_state(self, state: dict[str, Tensor]) -> None:
-        owners = {weight: part for part in self._parts for group in part.param_groups for weight in group["params"]}
-        for key, value in state.items():
-            name, _, what = key.rpartition("/")
-            weight = self._named[name]
-            owners[weight].state[weight][what] = value.to(weight.device, copy=True)
+    @contextmanager
+    def accumulating(self) -> Iterator[None]:
+        """Inside, backward passes add to the masters' gradients. None is left afterwards."""
+        try:
+            with ExitStack() as hooks:
+                for weight, master in self._masters.items():
+                    if master is not weight:
+                        master.grad = torch.zeros_like(master)
+                        hooks.enter_context(weight.register_post_accumulate_grad_hook(partial(_move_gradient, master)))
+                yield
+        finally:
+            for weight, master in self._masters.items():
+                weight.grad = master.grad = None
 
-    def step(self, lr: float) -> None:
-        for part in self._parts:
-            for group in part.param_groups:
-                group["lr"] = lr
-            part.step()
-        # Fused AdamW does not mark weights as changed, and QAT's rounded copies depend on that mark.
-        torch.autograd.graph.increment_version(self.weights)
+    def sum_gradients(self) -> float:
+        """Sum the gradients of whole weights over the team, as those of shards already are. Returns the norm of all."""
+        whole: list[Tensor] = []
+        shards: list[Tensor] = []
+        for master in self._masters.values():
+            if master.grad is None:
+                master.grad = torch.zeros_like(master)
+            (shards if pieces.is_sharded(master) else whole).append(local(master.grad))
+        self._team.reduce(whole)
+        squares = torch.nn.utils.get_total_norm(shards).square()
+        self._team.reduce([squares] if shards else [])
+        return math.sqrt(squares.item() + torch.nn.utils.get_total_norm(whole).item() ** 2)
+
+    @torch.no_grad()
+    def step(self, lr: float, norm: float, row_factors: dict[Tensor, Tensor]) -> None:
+        """Clip gradients of that `norm`, update, and multiply some weights' rows by their factors."""
+        if norm > self._config.clip_norm:
+            for master in self._masters.values():
+                local(master.grad).mul_(self._config.clip_norm / norm)
+        self._adamw([x for x in self._moments if x.ndim > 1], lr, self._config.weight_decay)
+        self._adamw([x for x in self._moments if x.ndim <= 1], lr, 0.0)
+        self._updates += 1
+        self._muon.step(lr)
+        for weight, factors in row_factors.items():
+            master = self._masters[weight]
+            local(master).mul_(factors[pieces.own_rows(master), None].to(master.device))
+        self.publish()
+
+    def _adamw(self, masters: list[Any], lr: float, decay: float) -> None:
+        if rows := [[local(x) for x in (m, m.grad, *self._moments[m])] for m in masters if local(m).numel()]:
+            weights, gradients, means, squares = map(list, zip(*rows))
+            steps = list(self._updates.to(weights[0].device).repeat(len(rows)))
+            settings: dict[str, Any] = {"beta1": 0.9, "beta2": 0.95, "eps": 1e-8, "amsgrad": False, "maximize": False}
+            adamw(weights, gradients, means, squares, [], steps, fused=True, lr=lr, weight_decay=decay, **settings)
+
+    def publish(self) -> None:
+        """Round the masters into the model."""
+        for weight, master in self._masters.items():
+            if master is not weight:
+                local(weight).copy_(local(master))
+        # Neither fused AdamW nor a shard's view marks a weight as changed, and QAT's rounded copies depend on that.
+        torch.autograd.graph.increment_version(list(self._masters))

@@ -2,6 +2,8 @@
 
 from pydantic import Field
 
+from k3rl.errors import InputError
+from k3rl.model.k3.config import K3Config
 from k3rl.settings import Settings
 
 
@@ -11,3 +13,24 @@ class ParallelConfig(Settings):
     context: int = Field(default=1, ge=1)  # ranks that divide each sequence among them
     recompute: bool = False  # activation checkpointing, a layer at a time
     offload: bool = False  # keep the shards, their gradients and the optimiser in host memory
+
+
+def check_layout(config: ParallelConfig, ranks: int, k3: K3Config | None, packable: bool = True) -> None:
+    """Refuse a layout that does not divide a team of `ranks` or the model. `k3` is None for a Hugging Face model."""
+    for key, size in ("experts", config.experts), ("context", config.context):
+        if ranks % size:
+            raise InputError(
+                f"parallel.{key}={size} does not divide the {ranks} rank{'s' * (ranks > 1)} of a training job. "
+                f"Lower it, or give each training job a multiple of {size} workers."
+            )
+    if config.experts > 1:
+        if not config.shard:
+            raise InputError(f"parallel.experts={config.experts} needs parallel.shard=true.")
+        if k3 is None:
+            raise InputError("parallel.experts applies only to K3's routed experts. Set it to 1 for this model.")
+        if k3.experts % config.experts:
+            raise InputError(
+                f"parallel.experts={config.experts} does not divide the model's {k3.experts} routed experts."
+            )
+    if config.context > 1 and not packable:
+        raise InputError("parallel.context applies only to K3 and Llama-style models. Set it to 1 for this model.")

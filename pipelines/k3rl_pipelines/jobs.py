@@ -146,8 +146,7 @@ class Worker:
         else:
             _log.warning("There is no verified data, so SFT leaves the model as it is.")
             result = {}
-        if self._team.leads:
-            self.bench.save(model, self.run.model("sft"))
+        self.bench.save(model, self.run.model("sft"))
         return result | {"conversations": len(data), "too_long": too_long}
 
     def _budgets(self, domain: str) -> Result:
@@ -186,8 +185,7 @@ class Worker:
         model, runner = self.policy(self._job)
         steps = train_student(model, runner, teachers, recipe.distill, recipe.seed, self._team, self._checkpoints())
         result = self._train(steps, recipe.distill.steps)
-        if self._team.leads:
-            bench.save(model, self.run.model("distill"), base=sft)
+        bench.save(model, self.run.model("distill"), base=sft)
         return result
 
     def _eval(self, who: str, domain: str) -> Result:

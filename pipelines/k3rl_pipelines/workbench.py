@@ -2,7 +2,7 @@
 
 import dataclasses
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable
 from functools import cached_property
 from pathlib import Path
 
@@ -11,11 +11,12 @@ import torch
 from k3rl.chat import ChatFormat, Conversation
 from k3rl.chat.store import train_chat
 from k3rl.env import Environment
-from k3rl.files import atomic
+from k3rl.model import pieces
 from k3rl.model.base import LanguageModel
 from k3rl.model.k3 import K3Model
 from k3rl.model.locate import adapter_base
 from k3rl.model.store import has_adapter, load_model, save_model
+from k3rl.parallel.spread import parallelize
 from k3rl.rollout import Runner
 from k3rl.seeds import derive
 from k3rl.team import SOLO, Team
@@ -24,6 +25,8 @@ from k3rl_pipelines.engines import Engines
 from k3rl_pipelines.recipe import Recipe
 from k3rl_sandbox import Sandboxes
 from k3rl_sandbox.pool import Call
+
+Step = Callable[[LanguageModel], None]
 
 
 class Workbench:
@@ -39,7 +42,7 @@ class Workbench:
     def environments(self) -> dict[str, Environment]:
         return {name: load_domain(d, self.recipe.data) for name, d in self.recipe.domains.items()}
 
-    def new_model(self, conversations: Sequence[Conversation]) -> K3Model:
+    def new_model(self, conversations: Iterable[Conversation]) -> K3Model:
         """Random weights, and a tokenizer trained on `conversations`."""
         sizes = self.recipe.model.k3
         assert sizes
@@ -50,7 +53,9 @@ class Workbench:
             section["eos_token_id"] = special["<|end_of_msg|>"]
         return model
 
-    def open(self, path: str | Path, device: torch.device | None = None, masters: bool = False) -> LanguageModel:
+    def open(
+        self, path: str | Path, device: torch.device | None = None, masters: bool = False, shard: Step | None = None
+    ) -> LanguageModel:
         """A model in the precision that the recipe trains in."""
         config = self.recipe.model
         model = load_model(
@@ -59,6 +64,7 @@ class Workbench:
             device=device or self.device,
             training_state=masters,
             trust_remote_code=config.trust_remote_code,
+            shard=shard,
         )
         if isinstance(model, K3Model):
             if masters:
@@ -66,32 +72,43 @@ class Workbench:
             model.set_qat(config.qat)
         return model
 
+    def open_parallel(self, path: str | Path, prepare: Step | None = None, masters: bool = False) -> LanguageModel:
+        """A model spread over the team as the recipe says, after `prepare` has given it any adapters."""
+
+        def spread(model: LanguageModel) -> None:
+            if prepare:
+                prepare(model)
+            parallelize(model, self.recipe.parallel, self.team, self.device)
+
+        if self.recipe.parallel.shard and self.team.size > 1:
+            return self.open(path, masters=masters, shard=spread)
+        spread(model := self.open(path, masters=masters))
+        return model
+
     def open_to_train(self, path: str | Path, adapter: bool) -> LanguageModel:
         """With `adapter`, only an adapter trains: the one in `path`, or a new one over the model there."""
         if not (adapter and (config := self.recipe.model.lora)):
-            return self.open(path, masters=True)
+            return self.open_parallel(path, masters=True)
         from k3rl.model import lora
 
-        base = adapter_base(Path(path))
-        model = self.open(base or path)
-        if base:
-            lora.load_adapter(model, Path(path))
-        else:
-            lora.add_adapter(model, config.rank, config.alpha, derive("adapter", self.recipe.seed))
-        return model
+        if base := adapter_base(Path(path)):
+            return self.open_parallel(base, lambda model: lora.load_adapter(model, Path(path)))
+        seed = derive("adapter", self.recipe.seed)
+        return self.open_parallel(path, lambda model: lora.add_adapter(model, config.rank, config.alpha, seed))
 
     def save(self, model: LanguageModel, path: Path, base: Path | None = None) -> None:
-        """Save an adapter as such if it has a `base`, and merged otherwise."""
-        if has_adapter(model):
-            from k3rl.model import lora
+        """Save an adapter as such if it has a `base`, and merged otherwise. Every member of the team calls this."""
+        if self.team.leads or pieces.is_sharded(model.head):
+            if has_adapter(model):
+                from k3rl.model import lora
 
-            if base:
-                with atomic(path) as folder:
-                    folder.mkdir()
-                    lora.save_adapter(model, folder, os.path.relpath(base, path))
-                return
-            lora.merge_adapter(model)
-        save_model(model, path, training_state=True)
+                if base:
+                    lora.save_adapter(model, path, os.path.relpath(base, path))
+                else:
+                    lora.merge_adapter(model)
+            if not has_adapter(model):
+                save_model(model, path, training_state=True)
+        self.team.gather([None])
 
     def runner(self, model: LanguageModel, chat: ChatFormat) -> Runner:
         recipe = self.recipe

@@ -84,14 +84,5 @@ class MLA(nn.Module):
                 logits.tril_(len(keys) - len(queries) + first)
                 torch.maximum(largest, logits.amax((1, 2)) * self.scale, out=largest)
 
-    @torch.no_grad()
-    def qk_clip(self, factor: Tensor) -> None:
-        """Multiply each head's logits by `factor` [heads], leaving the shared key alone."""
-        heads, own, factor = self.config.mla_heads, self.config.key_dim, factor[:, None, None]
-        q, kv = (proj.weight.unflatten(0, (heads, -1)) for proj in (self._query_proj, self.kv_b_proj))
-        q[:, :own] *= factor.sqrt()
-        kv[:, :own] *= factor.sqrt()
-        q[:, own:] *= factor
-
     def head_blocks(self) -> dict[Tensor, int]:
         return {proj.weight: self.config.mla_heads for proj in (self._query_proj, self.kv_b_proj)}

@@ -1,6 +1,6 @@
 """K3's layers and their stack. Attribute names are the release's tensor names."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -35,13 +35,13 @@ class Layer(nn.Module):
         else:
             self.mlp = MLP(hidden, config.dense_width, config.situ)
 
-    def forward(self, stream: list[Tensor], layout: Layout) -> list[Tensor]:
-        """stream: the finished blocks' sums and then the running sum, each [tokens, hidden]."""
+    def forward(self, stream: list[Tensor], layout: Layout) -> Tensor:
+        """From the finished blocks' sums and then the running sum, each [tokens, hidden], to the new running sum."""
         x = mix(stream, self.self_attention_res_norm, self.self_attention_res_proj)
         attended = self.self_attn(self.input_layernorm(x), layout)
         blocks, partial = (stream, attended) if self.starts_block else (stream[:-1], stream[-1] + attended)
         x = self.post_attention_layernorm(mix([*blocks, partial], self.mlp_res_norm, self.mlp_res_proj))
-        return [*blocks, partial + (self.block_sparse_moe(x, layout) if self.is_moe else self.mlp(x))]
+        return partial + (self.block_sparse_moe(x, layout) if self.is_moe else self.mlp(x))
 
 
 class Stack(nn.Module):
@@ -56,7 +56,7 @@ class Stack(nn.Module):
     def forward(self, tokens: Tensor, layout: Layout) -> Tensor:
         stream = [self.embed_tokens(tokens)]
         for layer in self.layers:
-            stream = layer(stream, layout)
+            stream = [*(stream if layer.starts_block else stream[:-1]), layer(stream, layout)]
         return self.norm(mix(stream, self.output_attn_res_norm, self.output_attn_res_proj))
 
 
@@ -80,12 +80,18 @@ class K3Model(LanguageModel):
                 part.to(dtype)
 
     @classmethod
-    def load(cls, folder: Path, dtype: torch.dtype, device: torch.device, training_state: bool) -> Self:
-        """Read the release format. `training_state` also reads the experts' master weights, if saved."""
+    def load(
+        cls, folder: Path, dtype: torch.dtype, allocate: Callable[[LanguageModel], object], training_state: bool
+    ) -> Self:
+        """Read the release format into the memory that `allocate` gives a model on the meta device.
+
+        `training_state` also reads the experts' master weights, if saved.
+        """
         checkpoint = release.Checkpoint(folder)
         with torch.device("meta"):
             model = cls(checkpoint.config, dtype, checkpoint.packed)
-        model.to_empty(device=device)
+        checkpoint.check(model)
+        allocate(model)
         model.origin = checkpoint.read_into(model)
         if training_state:
             checkpoint.read_masters_into(model, dtype)

@@ -1,11 +1,13 @@
 """Stable LatentMoE: routed experts in a narrow latent space, beside shared experts at full width."""
 
+from collections.abc import Callable
 from functools import partial
 
 import torch
 from torch import Tensor, nn
 
 import k3rl_kernels as kernels
+from k3rl.model import pieces
 from k3rl.model.k3.blocks import MLP, Linear, RMSNorm
 from k3rl.model.k3.config import K3Config
 from k3rl.model.k3.router import Router
@@ -32,30 +34,40 @@ class ExpertMatrices(nn.Module):
             self.register_buffer(name, torch.empty(experts, outputs, width, dtype=torch.uint8) if packed else None)
         self._rounded: tuple[tuple[int, int], Tensor | Quantized] | None = None
 
-    def as_packed(self, expert: int | slice = slice(None)) -> Quantized:
+    @property
+    def stored(self) -> Tensor:
+        stored = self.packed if self.master is None else self.master
+        assert stored is not None
+        return stored
+
+    def as_packed(self, take: Callable[[Tensor], Tensor] = pieces.local) -> Quantized:
+        """The experts that `take` picks from a stack of them; by default, all that this rank holds."""
         if self.master is not None:
-            return kernels.quantize(self.master[expert], MXFP4)
+            return kernels.quantize(take(self.master), MXFP4)
         assert self.packed is not None and self.scale is not None
-        return Quantized(self.packed[expert], self.scale[expert])
+        return Quantized(take(self.packed), take(self.scale))
 
     def unpack(self, dtype: torch.dtype) -> None:
         if self.master is None:
-            self.master = nn.Parameter(kernels.dequantize(self.as_packed(), dtype))
-            self.packed = self.scale = None
+            master = pieces.empty(self.shape, dtype, self.stored.device, pieces.mesh_of(self.stored))
+            for own, *packed in zip(pieces.local(master), *self.as_packed()):
+                own.copy_(kernels.dequantize(Quantized(*packed), dtype))
+            self.master, self.packed, self.scale = nn.Parameter(master), None, None
 
-    def _weight(self) -> Tensor | Quantized:
+    def weight(self) -> Tensor | Quantized:
+        """This rank's experts as they are multiplied. A rounded shard is packed, since it will travel."""
         if (master := self.master) is None:
             return self.as_packed()
         if not self.quantized:
-            return master.detach()
-        stamp = master.data_ptr(), master._version
+            return pieces.local(master)
+        stamp = pieces.local(master).data_ptr(), master._version
         if self._rounded is None or self._rounded[0] != stamp:
             with torch.inference_mode(False):  # the engine may be first to ask, and the trainer next
-                self._rounded = stamp, kernels.expert_weight(master)
+                self._rounded = stamp, self.as_packed() if pieces.is_sharded(master) else kernels.expert_weight(master)
         return self._rounded[1]
 
     def forward(self, x: Tensor, counts: Tensor, mxfp8: bool, situ: tuple[float, float] | None = None) -> Tensor:
-        return kernels.grouped_matmul(x, counts, self._weight(), master=self.master, mxfp8=mxfp8, situ=situ)
+        return kernels.grouped_matmul(x, counts, self.weight(), master=self.master, mxfp8=mxfp8, situ=situ)
 
 
 class Experts(nn.Module):
@@ -66,12 +78,15 @@ class Experts(nn.Module):
         self.down = ExpertMatrices(config.experts, config.latent, config.expert_width, packed)
         self.mxfp8 = False
 
+    def multiply(self, rows: Tensor, counts: Tensor) -> Tensor:
+        """Each expert's MLP on its rows. rows: [tokens * k, latent], sorted by expert; counts: [experts]."""
+        return self.down(self.gate_up(rows, counts, self.mxfp8, self.situ), counts, self.mxfp8)
+
     def forward(self, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
         """x: [tokens, latent]; chosen, weights: [tokens, k] -> the weighted sum, [tokens, latent]."""
         order = chosen.flatten().argsort(stable=True)
         counts = torch.bincount(chosen.flatten(), minlength=self.count)
-        rows = x.index_select(0, order // chosen.shape[1])
-        rows = self.down(self.gate_up(rows, counts, self.mxfp8, self.situ), counts, self.mxfp8)
+        rows = self.multiply(x.index_select(0, order // chosen.shape[1]), counts)
         # Undoing the sort, rather than adding into place, fixes the order of the sum on a GPU.
         unsorted = torch.empty_like(rows).index_copy_(0, order, rows).unflatten(0, chosen.shape)
         return (unsorted * weights[..., None]).sum(1).to(x.dtype)

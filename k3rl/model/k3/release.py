@@ -2,26 +2,26 @@
 
 import copy
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from k3rl.errors import InputError
 from k3rl.files import read_json
-from k3rl.model import shards
+from k3rl.model import pieces, shards
 from k3rl.model.k3.config import QUANTIZATION, K3Config
 from k3rl.model.k3.kda import KDA
 from k3rl.model.k3.moe import ExpertMatrices, Experts
 
 PREFIX = "language_model."
-#: The experts' high-precision weights, which QAT needs to go on from where it stopped. The name does not
-#: end in .safetensors because some loaders read every such file.
-MASTERS = "expert-masters.v1"
+#: The experts' high-precision weights, which QAT needs to go on from where it stopped, in numbered files. The
+#: names do not end in .safetensors because some loaders read every such file.
+MASTERS = "expert-masters.v2-"
 
 
 @dataclass
@@ -34,31 +34,47 @@ class Origin:
     shard_bytes: int | None = None  # of its largest shard
 
 
-def _expert_tensors(experts: Experts) -> Iterator[tuple[str, Tensor]]:
+def _own_row(x: Tensor, index: int) -> Tensor:
+    return pieces.local(x)[index - pieces.own_rows(x).start]
+
+
+def _own_experts(matrices: ExpertMatrices) -> range:
+    return range(matrices.shape[0])[pieces.own_rows(matrices.stored)]
+
+
+def _expert_tensors(experts: Experts, own: bool) -> Iterator[tuple[str, Tensor]]:
     """The release stores each expert's gate (w1), down (w2) and up (w3) matrices apart."""
-    for number in range(experts.count):
+    for number in _own_experts(experts.down) if own else range(experts.count):
+        take: Callable[[Tensor], Tensor] = partial(_own_row if own else pieces.row, index=number)
         for names, matrices in (("w1", "w3"), experts.gate_up), (("w2",), experts.down):
             if matrices.quantized:
-                stored = dict(zip(["weight_packed", "weight_scale"], matrices.as_packed(number)))
+                stored = dict(zip(["weight_packed", "weight_scale"], matrices.as_packed(take)))
             else:
-                assert matrices.master is not None
-                stored = {"weight": matrices.master.detach()[number]}
+                stored = {"weight": take(matrices.stored)}
             for suffix, stacked in stored.items():
                 for name, rows in zip(names, stacked.chunk(len(names))):
                     yield f"{number}.{name}.{suffix}", rows
 
 
-def named_tensors(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
-    """The model's tensors under their stored names. They are views, except what QAT packs on the way."""
+def named_tensors(model: nn.Module, own: bool = False) -> Iterator[tuple[str, Tensor]]:
+    """The model's whole tensors under their stored names, without any adapter. If it is sharded, a collective.
+
+    With `own`, views of what this rank holds instead: its experts, and the other tensors as they are sharded.
+    """
     for path, part in model.named_modules():
         if isinstance(part, Experts):
-            own = _expert_tensors(part)
-        elif isinstance(part, ExpertMatrices):
-            continue
-        else:
-            own = iter([*part.named_parameters(recurse=False), *part.named_buffers(recurse=False)])
-        for name, tensor in own:
-            yield f"{PREFIX}{path}.{name}", tensor.detach()
+            yield from ((f"{PREFIX}{path}.{name}", x) for name, x in _expert_tensors(part, own))
+        elif not isinstance(part, ExpertMatrices):
+            for name, x in *part.named_parameters(path, recurse=False), *part.named_buffers(path, recurse=False):
+                if stored := shards.stored_name(name):
+                    yield PREFIX + stored, x.detach() if own else pieces.whole(x)
+
+
+def _masters(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    """Views of this rank's experts' masters, where the release format would round them."""
+    for name, part in model.named_modules():
+        if isinstance(part, ExpertMatrices) and part.quantized and part.master is not None:
+            yield from zip((f"{name}.{number}" for number in _own_experts(part)), pieces.local(part.master))
 
 
 def read_config(path: Path) -> tuple[K3Config, dict[str, Any]]:
@@ -75,8 +91,9 @@ class Checkpoint:
         self.config, self.document = read_config(folder / "config.json")
         self.shards = shards.Shards(folder)
         self.packed = any(name.endswith(".weight_packed") for name in self.shards.shapes)
+        self._layers = tuple(f"{PREFIX}model.layers.{n}." for n in range(self.config.layers))
 
-    def _check(self, model: nn.Module) -> dict[str, Tensor]:
+    def check(self, model: nn.Module) -> None:
         for path, part in model.named_modules():
             # Other tools store A_log without the release's padding.
             if isinstance(part, KDA) and self.shards.shapes.get(f"{PREFIX}{path}.A_log") == (part.heads,):
@@ -91,61 +108,65 @@ class Checkpoint:
                     f"config.json calls for {list(target.shape)}. Do the two come from one checkpoint?"
                 )
         # Layers past the last one (a draft layer) are kept; a stray tensor in a layer would be ignored silently.
-        layers = tuple(f"{PREFIX}model.layers.{n}." for n in range(self.config.layers))
         for name, file in self.shards.files.items():
-            if name not in targets and name.startswith(layers):
+            if name not in targets and name.startswith(self._layers):
                 raise InputError(f"{file} holds {name}, for which config.json has no place.")
-        return targets
 
     def read_into(self, model: nn.Module) -> Origin:
-        targets, origin = self._check(model), Origin(self.document, shard_bytes=self.shards.largest_bytes)
+        """Of a sharded model, each rank reads its own share."""
+        targets = dict(named_tensors(model, own=True))
+        origin = Origin(self.document, shard_bytes=self.shards.largest_bytes)
         for name, stored in self.shards.tensors():
-            if name not in targets:
+            if name not in targets and not name.startswith(self._layers):
                 origin.untouched[name] = stored.clone()
                 continue
-            target = targets[name]
-            if target.is_floating_point():
-                right, origin.dtypes[name] = stored.is_floating_point() and stored.itemsize > 1, stored.dtype
-            else:
-                right = stored.dtype == target.dtype
-            if not right:
+            packed = name.endswith((".weight_packed", ".weight_scale"))
+            if not (stored.dtype == torch.uint8 if packed else stored.is_floating_point() and stored.itemsize > 1):
                 raise InputError(f"{self.shards.files[name]}: {name} cannot be {stored.dtype}.")
-            target.copy_(stored)
+            if not packed:
+                origin.dtypes[name] = stored.dtype
+            if name in targets:
+                pieces.fill(targets[name], stored)
         return origin
 
     def read_masters_into(self, model: nn.Module, dtype: torch.dtype) -> None:
-        if not (self.folder / MASTERS).exists():
+        if not (paths := sorted(self.folder.glob(f"{MASTERS}*"))):
             return
-        with shards.open_shard(self.folder / MASTERS) as file, torch.no_grad():
-            for name, part in model.named_modules():
-                if isinstance(part, ExpertMatrices):
-                    part.unpack(dtype)
-                    assert part.master is not None
-                    part.master.copy_(file.get_tensor(name))
+        for part in model.modules():
+            if isinstance(part, ExpertMatrices):
+                part.unpack(dtype)
+        wanted = dict(_masters(model))
+        for path in paths:
+            with shards.open_shard(path) as file:
+                for name in wanted.keys() & set(file.keys()):
+                    wanted.pop(name).copy_(file.get_tensor(name))
+        if wanted:
+            raise InputError(f"{self.folder / MASTERS}* lack {min(wanted)}. Restore the missing file.")
 
 
 def write(model: nn.Module, origin: Origin, folder: Path, training_state: bool) -> None:
     """With `training_state`, nothing is rounded: tensors keep the model's precision, and masters are saved."""
-    matrices = {name: part for name, part in model.named_modules() if isinstance(part, ExpertMatrices)}
-    dtypes = {} if training_state else origin.dtypes
+    matrices = [part for part in model.modules() if isinstance(part, ExpertMatrices)]
+    head, dtypes = model.get_parameter("lm_head.weight"), {} if training_state else origin.dtypes
+    team = pieces.holders(head)
 
     def tensors() -> Iterator[tuple[str, Tensor]]:
         for name, tensor in named_tensors(model):
             yield name, tensor.to(dtypes.get(name, tensor.dtype))
         yield from origin.untouched.items()
 
-    shards.write_shards(tensors(), folder, origin.shard_bytes or shards.SHARD_BYTES)
-    masters = {name: m.master.detach() for name, m in matrices.items() if m.quantized and m.master is not None}
-    if training_state and masters:
-        save_file(masters, folder / MASTERS)
+    shards.write_shards(tensors(), folder, origin.shard_bytes or shards.SHARD_BYTES, team)
+    if training_state:
+        shards.write_own(_masters(model), folder / f"{MASTERS}{team.rank:05}")
+    if not team.leads:
+        return
 
     document = copy.deepcopy(origin.document)
     text = document["text_config"]
-    if any(part.quantized for part in matrices.values()):
+    if any(part.quantized for part in matrices):
         text.setdefault("quantization_config", QUANTIZATION)
     elif matrices:
         text.pop("quantization_config", None)
     if not dtypes:
-        head = model.get_parameter("lm_head.weight")
         document["dtype"] = text["dtype"] = str(head.dtype).removeprefix("torch.")
     (folder / "config.json").write_text(json.dumps(document, indent=1))

@@ -16,13 +16,16 @@ def _bin_edges(bias: Tensor) -> tuple[Tensor, Tensor]:
     return low, (bias.max() + 1 - low) / BINS
 
 
-def margin_histogram(scores: Tensor, bias: Tensor, k: int) -> Tensor:
-    """Count, for each expert, the bias that each token would need to choose it. -> int64 [experts, BINS]."""
+def margin_histogram(scores: Tensor, bias: Tensor, k: int, repeats: Tensor | int = 1) -> Tensor:
+    """Count, for each expert, the bias that each token would need to choose it. -> int64 [experts, BINS].
+
+    A token counts `repeats` [tokens] times: a shared prompt's for each of its sequences, and a filler's not at all.
+    """
     cutoff = (scores + bias).topk(k + 1).values[:, -1:]
     low, width = _bin_edges(bias)
     bins = ((cutoff - scores - low) / width).long().clamp_(0, BINS - 1)
-    bins += BINS * torch.arange(len(bias), device=bias.device)
-    return torch.bincount(bins.flatten(), minlength=len(bias) * BINS).view(-1, BINS)
+    counts = torch.as_tensor(repeats, device=bins.device).expand_as(bins.T)
+    return bins.new_zeros(len(bias), BINS).scatter_add_(1, bins.T, counts)
 
 
 def quantile_balancing(histogram: Tensor, bias: Tensor, k: int) -> Tensor:
@@ -44,15 +47,16 @@ class Router(nn.Module):
         self.k, self.renormalize, self.scale = config.experts_per_token, config.renormalize, config.routed_scale
         self.weight = nn.Parameter(torch.empty(config.experts, config.hidden))
         self.register_buffer("e_score_correction_bias", torch.zeros(config.experts))
-        #: While the trainer balances: the step's margin histogram so far.
-        self.histogram: Tensor | None = None
+        #: While the trainer balances: the step's margin histogram so far, and each token's repeats.
+        self.watch: tuple[Tensor, Tensor] | None = None
 
     def forward(self, x: Tensor, route: Callable[[Tensor], Tensor] = lambda chosen: chosen) -> tuple[Tensor, Tensor]:
         """[tokens, hidden] -> the chosen experts and their weights, both [tokens, k]. `route` has the last word."""
         scores = torch.sigmoid(x.float() @ self.weight.T)
         chosen = route((scores.detach() + self.e_score_correction_bias).topk(self.k).indices)
-        if self.histogram is not None:
-            self.histogram += margin_histogram(scores.detach(), self.e_score_correction_bias, self.k)
+        if self.watch:
+            histogram, repeats = self.watch
+            histogram += margin_histogram(scores.detach(), self.e_score_correction_bias, self.k, repeats)
         weights = scores.gather(1, chosen)
         if self.renormalize and self.k > 1:
             weights = weights / (weights.sum(1, keepdim=True) + 1e-20)

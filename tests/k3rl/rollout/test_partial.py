@@ -221,6 +221,6 @@ def test_a_checkpoint_that_fails_leaves_the_one_before_and_a_damaged_one_is_name
         raise OSError(28, "No space left on device")
     latest = checkpoint.latest(tmp_path)
     assert checkpoint.progress(latest).step == 1
-    (latest / "optimizer.safetensors").write_bytes(b"cut")
-    with pytest.raises(InputError, match=r"optimizer\.safetensors is damaged"):
+    (latest / "trainer/__0_0.distcp").write_bytes(b"cut")
+    with pytest.raises(InputError, match=r"trainer is damaged"):
         next(training(small_model(), checkpoints=checkpoints))

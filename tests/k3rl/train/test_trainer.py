@@ -1,39 +1,21 @@
-import random
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
 import torch
-import torch.distributed as dist
 
 from k3rl.errors import RunError
 from k3rl.model import lora
+from k3rl.model.k3 import K3Model
 from k3rl.model.k3.mla import MLA
 from k3rl.optim.muon import Muon, orthogonalize
 from k3rl.optim.optimizer import OptimizerConfig, cosine_schedule
-from k3rl.team import SOLO, Team
 from k3rl.train import scoring
 from k3rl.train.sft import SftConfig, train_sft
-from k3rl.train.trainer import Trainer, TrainerConfig
-from k3rl.trajectory import Segment
-from support import assert_close, small_model
+from k3rl.train.trainer import Trainer, TrainerConfig, load_weights
+from ranks import grouped_segments
+from support import SMALL, assert_close, small_model
 
 
-def grouped_segments():
-    """Two groups that share a prompt and one loner, each with an unscored stretch in the middle."""
-    rng, segments = random.Random(0), []
-    for prompt_length, copies in (25, 3), (1, 1), (18, 2):
-        prompt = [rng.randrange(64) for _ in range(prompt_length)]
-        for _ in range(copies):
-            segments.append(Segment(list(prompt), [False] * prompt_length))
-            for loss in True, False, True:
-                segments[-1].add([rng.randrange(64) for _ in range(rng.randint(1, 9))], loss)
-    return segments
-
-
-def sft_update(model, segments, team=SOLO, **settings):
-    trainer = Trainer(model, TrainerConfig(optimizer=OptimizerConfig(lr=1e-2), **settings), 1, team)
+def sft_update(model, segments, **settings):
+    trainer = Trainer(model, TrainerConfig(optimizer=OptimizerConfig(lr=1e-2), **settings), 1)
     return trainer.update(0, segments, lambda logprobs, _: -logprobs, 60)
 
 
@@ -45,7 +27,7 @@ def test_sharing_prompts_changes_neither_log_probabilities_nor_gradients():
         logprobs = model(tokens[None]).logits[0, :-1].log_softmax(-1).gather(1, tokens[1:, None])[:, 0]
         expected.append(logprobs[segment.loss_mask[1:]])
     model.model.register_forward_pre_hook(lambda _, inputs: read.append(len(inputs[0])))
-    results = torch.cat(expected), scoring.logprobs(model, segments)
+    results = torch.cat(expected), scoring.logprobs(model, segments, 1.0, 1000)
     assert sum(read) == sum(len(s.tokens) - 1 for s in segments) - 2 * 24 - 17
     assert_close(results[1], results[0])
     gradients = (torch.autograd.grad(r.sum(), list(model.parameters()), materialize_grads=True) for r in results)
@@ -53,32 +35,44 @@ def test_sharing_prompts_changes_neither_log_probabilities_nor_gradients():
         assert_close(shared, plain)
 
 
-def test_micro_batch_size_does_not_change_the_loss_or_the_gradient():
-    small, large = (sft_update(small_model(), grouped_segments(), micro_batch_tokens=n) for n in (1, 1000))
+def test_micro_batch_size_does_not_change_the_update():
+    models = small_model(), small_model()
+    small, large = (sft_update(m, grouped_segments(), micro_batch_tokens=n) for m, n in zip(models, (1, 1000)))
     assert_close(small[0], large[0])
     assert small[1] == pytest.approx(large[1], rel=1e-5)
+    # The routers' biases too, although a prompt is read once in a large micro-batch and many times in small ones.
+    torch.testing.assert_close(*(model.state_dict() for model in models), rtol=0, atol=2e-4)
 
 
-def _member(rank, folder):
-    dist.init_process_group("gloo", f"file://{folder}/meeting", world_size=2, rank=rank)
-    results = []
-    for split in 3, 0:  # uneven shares, then a member with nothing to train on
-        model, segments = small_model(), grouped_segments()
-        share = segments[:split] if rank else segments[split:]
-        results.append((sft_update(model, share, Team(rank, 2), micro_batch_tokens=1)[1], model.state_dict()))
-    torch.save(results, folder / f"{rank}.pt")
+def test_updates_too_small_for_bfloat16_add_up_in_its_masters(tmp_path):
+    def trainer(dtype):
+        model = K3Model(SMALL, dtype)
+        model.load_state_dict({name: x.bfloat16() for name, x in small_model().state_dict().items()})
+        return Trainer(model, TrainerConfig(optimizer=OptimizerConfig(lr=2e-5, final_lr=1)), 12)
+
+    def train(trainer, steps):
+        for step in steps:
+            trainer.update(step, grouped_segments()[:2], lambda x, _: -x, 60)
+        return trainer.model.head.detach()
+
+    full, half, resumed = trainer(torch.float32), trainer(torch.bfloat16), trainer(torch.bfloat16)
+    start = full.model.head.detach().clone()
+    train(half, range(2))
+    half.save(tmp_path)
+    resumed.load(tmp_path)
+    assert torch.equal(train(half, range(2, 4)), train(resumed, range(2, 4)))
+    assert half.model.head.dtype == torch.bfloat16
+    half.save(tmp_path / "last")
+    load_weights(masters := small_model(), tmp_path / "last")
+    moved = train(full, range(4)) - start
+    assert (masters.head - start - moved).norm() < 0.3 * moved.norm()
+    assert ((start + moved / 4).bfloat16() == start).float().mean() > 0.8  # one step alone would be lost
 
 
-def test_a_team_makes_the_update_of_one_worker(tmp_path, monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2]))
-    members = [subprocess.Popen([sys.executable, __file__, rank, tmp_path]) for rank in "01"]
-    assert [member.wait(120) for member in members] == [0, 0]
-    _, alone = sft_update(model := small_model(), grouped_segments(), micro_batch_tokens=1)
-    for (metrics, weights), (_, others) in zip(*(torch.load(tmp_path / f"{rank}.pt") for rank in (0, 1))):
-        assert metrics == pytest.approx(alone, rel=1e-5)
-        torch.testing.assert_close(weights, others, rtol=0, atol=0)
-        torch.testing.assert_close(weights, model.state_dict(), rtol=0, atol=2e-4)
+def test_a_checkpoint_that_cannot_be_written_raises_an_os_error(tmp_path):
+    (tmp_path / "trainer/__0_0.distcp").mkdir(parents=True)
+    with pytest.raises(OSError, match="Is a directory"):
+        Trainer(small_model(), TrainerConfig(), 1).save(tmp_path)
 
 
 def test_sft_with_qat_learns_and_moves_the_quantised_experts():
@@ -103,11 +97,19 @@ def test_experts_are_rounded_once_for_each_update(monkeypatch, name):
     assert len(calls) == 3 * 2 * 2  # updates x MoE layers x matrices
 
 
-def test_a_non_finite_loss_never_reaches_the_weights():
-    model = small_model()
+@pytest.mark.parametrize("bad", [lambda x, _: x * torch.inf, lambda x, _: (x * 0).sqrt()], ids=["loss", "gradient"])
+def test_a_non_finite_step_changes_nothing(bad):
+    failed, fresh = (Trainer(small_model(), TrainerConfig(), 1) for _ in range(2))
     with pytest.raises(RunError, match="non-finite"):
-        Trainer(model, TrainerConfig(), 1).update(0, grouped_segments(), lambda x, _: x * torch.inf, 60)
-    torch.testing.assert_close(model.state_dict(), small_model().state_dict(), rtol=0, atol=0)
+        failed.update(0, grouped_segments(), bad, 60)
+    for trainer in failed, fresh:  # a trace in the optimiser or the gradients would show in the next update
+        trainer.update(0, grouped_segments(), lambda x, _: -x, 60)
+    torch.testing.assert_close(failed.model.state_dict(), fresh.model.state_dict(), rtol=0, atol=0)
+
+
+def test_a_step_with_no_tokens_leaves_the_routers_biases_alone():
+    sft_update(model := small_model(), [])
+    torch.testing.assert_close(list(model.buffers()), list(small_model().buffers()), rtol=0, atol=0)
 
 
 def test_an_adapter_leaves_the_base_and_its_router_bias_alone():
@@ -156,13 +158,13 @@ def test_orthogonalising_keeps_the_singular_vectors_and_levels_the_values(shape)
 def test_muon_on_heads_equals_pytorchs_muon_on_each_head():
     whole = torch.nn.Parameter(torch.randn(24, 32))
     start, heads = whole.detach().clone(), [torch.nn.Parameter(head.detach().clone()) for head in whole.chunk(3)]
-    ours = Muon({whole: 3}, lr=0.1, momentum=0.95, weight_decay=0.1)
+    ours = Muon({whole: 3}, momentum=0.95, weight_decay=0.1, device=whole.device)
     theirs = torch.optim.Muon(heads, lr=0.1, weight_decay=0.1, adjust_lr_fn="match_rms_adamw")
     for _ in range(3):
         whole.grad = torch.randn(24, 32) * torch.logspace(-2, 2, 3).repeat_interleave(8)[:, None]
         for head, gradient in zip(heads, whole.grad.chunk(3)):
             head.grad = gradient.clone()
-        ours.step(), theirs.step()
+        ours.step(lr=0.1), theirs.step()
     assert_close(whole - start, torch.cat(heads) - start, 0.05)  # PyTorch's works in BF16
 
 
@@ -179,7 +181,3 @@ def test_muon_takes_query_key_and_value_by_head_and_experts_one_by_one():
 def test_the_schedule_warms_up_then_follows_a_cosine():
     rates = [cosine_schedule(step, 400, OptimizerConfig(lr=2.0)) for step in (0, 3, 4, 202, 400)]
     assert rates == pytest.approx([0.5, 2, 2, 1.1, 0.2])
-
-
-if __name__ == "__main__":
-    _member(int(sys.argv[1]), Path(sys.argv[2]))

@@ -1,0 +1,119 @@
+"""Sharded experts, and expert parallelism with MoonEP's plan.
+
+Each expert is stored on one rank. For each pass through a layer, a plan says which rank of a group computes which
+tokens; the tokens go there, and each rank borrows the experts that its tokens need and returns their gradients.
+"""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+import k3rl_kernels as kernels
+from k3rl.model import pieces
+from k3rl.model.k3.moe import ExpertMatrices, Experts
+from k3rl.team import Team
+from k3rl_kernels import Quantized
+
+
+def moon_plan(loads: np.ndarray, ranks: int) -> np.ndarray:
+    """From each expert's tokens to those that each rank computes, [ranks, experts]. Ranks differ by at most a token.
+
+    Each rank starts with its own run of experts. The emptiest is then filled from the fullest, in one go, so a rank
+    takes from only one other and has at most experts/ranks redundant experts.
+    """
+    plan = np.where(np.arange(len(loads)) // (len(loads) // ranks) == np.arange(ranks)[:, None], loads, 0)
+    surplus = plan.sum(1) - (loads.sum() + np.arange(ranks)) // ranks
+    while surplus.any():
+        giver, taker = surplus.argmax(), surplus.argmin()
+        while surplus[taker]:
+            expert = plan[giver].argmax()  # the busiest first, so that few are copied
+            moved = min(plan[giver, expert], -surplus[taker])
+            plan[[giver, taker], expert] += -moved, moved
+            surplus[[giver, taker]] += -moved, moved
+    return plan
+
+
+def _overlap(a: np.ndarray, rank: int, b: np.ndarray) -> np.ndarray:
+    """a and b [ranks, experts] each deal out every expert's tokens in order. Those that a[rank] shares with each b."""
+    a_end, b_end = a.cumsum(0)[rank], b.cumsum(0)
+    return (np.minimum(a_end, b_end) - np.maximum(a_end - a[rank], b_end - b)).clip(min=0)
+
+
+def _transposing(counts: np.ndarray, device: torch.device) -> Tensor:
+    """The order that takes rows sorted by (i, j), `counts[i, j]` of each, to rows sorted by (j, i)."""
+    labels = torch.arange(counts.shape[1], device=device).repeat(len(counts))
+    repeats = torch.tensor(counts.ravel(), device=device)
+    return labels.repeat_interleave(repeats, output_size=int(counts.sum())).argsort(stable=True)
+
+
+class _Loan:
+    """The experts that each rank of the whole team borrows for one pass. `counts` [experts] are this rank's rows."""
+
+    def __init__(self, experts: Experts, counts: Tensor) -> None:
+        stored = experts.down.stored
+        self.experts, self.counts, self._team = experts, counts[counts > 0], pieces.holders(stored)
+        needs = self._team.stack((counts > 0).byte()).cpu()
+        asked, holder = needs[:, pieces.own_rows(stored)], torch.arange(len(counts)) // pieces.rows_each(stored)
+        self._lent, self._send = asked.nonzero()[:, 1], asked.sum(1).tolist()
+        self._receive = holder[needs[self._team.rank] > 0].bincount(minlength=self._team.size).tolist()
+
+    def _borrow(self, matrices: ExpertMatrices) -> Tensor | Quantized:
+        def fetch(own: Tensor) -> Tensor:
+            return self._team.exchange(own[self._lent].to(self.counts.device), self._send, self._receive)
+
+        weight = matrices.weight()
+        return Quantized(*map(fetch, weight)) if isinstance(weight, Quantized) else fetch(weight)
+
+    def multiply(self, rows: Tensor, gate_up: Tensor | None = None, down: Tensor | None = None) -> Tensor:
+        """`gate_up` and `down` take the borrowed matrices' gradients."""
+        experts = self.experts
+        for matrices, master, situ in (experts.gate_up, gate_up, experts.situ), (experts.down, down, None):
+            weight = self._borrow(matrices)
+            rows = kernels.grouped_matmul(rows, self.counts, weight, master=master, mxfp8=experts.mxfp8, situ=situ)
+        return rows
+
+    def repay(self, gradient: Tensor, master: Tensor) -> Tensor:
+        """The gradient of the sharded `master`, from those of the borrowed matrices."""
+        returned, out = self._team.exchange(gradient, self._receive, self._send), torch.empty_like(master)
+        total = returned.new_zeros(pieces.local(out).shape, dtype=torch.float32)
+        for experts, part in zip(self._lent.split(self._send), returned.split(self._send)):
+            total[experts] += part  # a borrower at a time, which fixes the order of the sum
+        pieces.local(out).copy_(total)
+        return out
+
+
+class _Borrowed(torch.autograd.Function):
+    """Keeps only its input, and borrows again for the backward pass, so that one layer's experts are held at a time."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, loan: _Loan, *masters: Tensor) -> Tensor:
+        ctx.loan, ctx.masters = loan, masters
+        ctx.save_for_backward(rows)
+        return loan.multiply(rows)
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
+        rows, loan = ctx.saved_tensors[0].detach().requires_grad_(), ctx.loan
+        stand_ins = [rows.new_zeros(()).expand(len(loan.counts), *m.shape[1:]).requires_grad_() for m in ctx.masters]
+        with torch.enable_grad():
+            d_rows, *gradients = torch.autograd.grad(loan.multiply(rows, *stand_ins), [rows, *stand_ins], d_out)
+        return d_rows, None, *map(loan.repay, gradients, ctx.masters)
+
+
+def dispatch(experts: Experts, group: Team, rows: Tensor, counts: Tensor) -> Tensor:
+    """`Experts.multiply` for sharded experts, with the work spread evenly over `group`."""
+    masters = [m for m in (experts.gate_up.master, experts.down.master) if m is not None and m.requires_grad]
+    if group.size == 1:
+        return _Borrowed.apply(rows, _Loan(experts, counts), *masters)
+    chosen = group.stack(counts).cpu().numpy()
+    plan = moon_plan(chosen.sum(0), group.size)
+    leaving, arriving = _overlap(chosen, group.rank, plan), _overlap(plan, group.rank, chosen)
+    by_rank, by_expert = _transposing(leaving.T, rows.device), _transposing(arriving, rows.device)
+    send, receive = leaving.sum(1).tolist(), arriving.sum(1).tolist()
+    loan = _Loan(experts, torch.tensor(plan[group.rank], device=rows.device))
+
+    rows = group.exchange(rows.index_select(0, by_rank), send, receive).index_select(0, by_expert)
+    rows = _Borrowed.apply(rows, loan, *masters).index_select(0, by_expert.argsort())
+    return group.exchange(rows, receive, send).index_select(0, by_rank.argsort())

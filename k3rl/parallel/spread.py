@@ -1,0 +1,128 @@
+"""Spreading a model over a team: FSDP2, sharded experts and activation checkpointing."""
+
+import uuid
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from k3rl.model import pieces
+from k3rl.model.base import LanguageModel
+from k3rl.model.k3 import K3Model
+from k3rl.model.k3.moe import ExpertMatrices, Experts
+from k3rl.model.k3.router import Router
+from k3rl.model.layout import Layout
+from k3rl.parallel.config import ParallelConfig, check_layout
+from k3rl.parallel.experts import dispatch
+from k3rl.team import SOLO, Team
+
+
+class Scorer(nn.Module):
+    """A model's whole pass as one call, which is what FSDP needs of its root."""
+
+    def __init__(self, model: LanguageModel) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, tokens: Tensor, layout: Layout, rows: Tensor, targets: Tensor, temperature: float) -> Tensor:
+        features = self.model.features(tokens, layout).index_select(0, rows)
+        return self.model.logprobs(features, targets, temperature).clone()  # FSDP warns of a view
+
+
+@dataclass(frozen=True)
+class Spread:
+    """What the trainer and the scoring need to know of a model's layout."""
+
+    scorer: Scorer
+    context: Team = SOLO
+    offload: bool = False
+
+
+def spread_of(model: LanguageModel) -> Spread:
+    return getattr(model, "spread", None) or Spread(Scorer(model))
+
+
+def parallelize(model: LanguageModel, config: ParallelConfig, team: Team, device: torch.device) -> None:
+    """Apply `config` in place, after any adapter that will train. Every member of the team calls this.
+
+    To be sharded, the model may be on the meta device: each rank then gets unfilled memory for its share.
+    A sharded model runs only through `k3rl.train.scoring`.
+    """
+    if isinstance(model, K3Model):
+        check_layout(config, team.size, model.config)
+        layers = list(model.model.layers)
+    else:
+        inner: Any = model.inner
+        check_layout(config, team.size, None, not model.pads)
+        named = [part for part in inner.modules() if type(part).__name__ in (inner._no_split_modules or ())]
+        layers = named if model.pads else list(inner.model.layers)
+    for layer in layers if config.recompute else []:
+        layer.forward = partial(_recomputed, layer.forward)
+    spread = Spread(Scorer(model), team.split(config.context), config.offload)
+    if config.shard and team.size > 1:
+        _shard(spread.scorer, layers, config, team, device)
+    vars(model)["spread"] = spread
+
+
+def _recomputed(forward: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+    if not torch.is_grad_enabled():
+        return forward(*arguments, **options)
+    # Stopping early would leave FSDP's hooks and other ranks' exchanges half done.
+    again = partial(forward, **options)
+    return checkpoint(again, *arguments, use_reentrant=False, early_stop=False, preserve_rng_state=False)
+
+
+def _shard(root: Scorer, layers: list[Any], config: ParallelConfig, team: Team, device: torch.device) -> None:
+    from torch.distributed import fsdp
+    from torch.distributed.device_mesh import init_device_mesh
+
+    # DTensor caches by mesh, and this process may have had another rank in an equal mesh.
+    mesh = init_device_mesh(device.type, (team.size,), mesh_dim_names=(uuid.uuid4().hex,))
+    group, parts = team.split(config.experts), list(root.modules())
+    for part in parts:
+        if isinstance(part, Experts):
+            vars(part)["multiply"] = partial(dispatch, part, group)
+        elif isinstance(part, ExpertMatrices):
+            _shard_experts(part, mesh, torch.device("cpu") if config.offload else device)
+    # FSDP wants one dtype in a unit. So the vectors, which are FP32 and small, stay whole, and a router is a unit.
+    ignored = {x for x in root.parameters() if pieces.is_sharded(x) or x.ndim < 2 or 1 in x.shape}
+    for unit in *(part for part in parts if isinstance(part, Router)), *layers, root:
+        _allocate(unit, device)
+        sharded = fsdp.fully_shard(
+            unit,
+            mesh=mesh,
+            ignored_params=ignored,
+            mp_policy=fsdp.MixedPrecisionPolicy(reduce_dtype=torch.float32),
+            offload_policy=fsdp.CPUOffloadPolicy(device.type == "cuda") if config.offload else fsdp.OffloadPolicy(),
+        )
+        sharded.set_gradient_divide_factor(1.0)  # the loss is already divided by the whole team's tokens
+        sharded.set_force_sum_reduction_for_comms(True)
+    root.register_forward_hook(_release_unless_training)
+
+
+def _shard_experts(matrices: ExpertMatrices, mesh: Any, device: torch.device) -> None:
+    """As parameters, even the packed ones, since FSDP can be told to ignore those but would move a buffer."""
+    for name, x in [*matrices.named_parameters(), *matrices.named_buffers()]:
+        shard = pieces.empty(x.shape, x.dtype, device, mesh)
+        if not x.is_meta:
+            pieces.fill(shard, x.detach())
+        setattr(matrices, name, nn.Parameter(shard, x.requires_grad))
+
+
+def _allocate(unit: nn.Module, device: torch.device) -> None:
+    """In place, so that tied weights stay tied. A unit is whole only until FSDP cuts it."""
+    for x in *unit.parameters(), *unit.buffers():
+        if x.is_meta:
+            room = torch.empty_like(x, device=device)
+            torch.utils.swap_tensors(x, nn.Parameter(room, x.requires_grad) if isinstance(x, nn.Parameter) else room)
+        elif not pieces.is_sharded(x):
+            x.data = x.data.to(device)
+
+
+def _release_unless_training(root: Any, *_: Any) -> None:
+    if not torch.is_grad_enabled():  # otherwise FSDP keeps the embedding and the head for the backward pass
+        root.reshard()
