@@ -1,4 +1,4 @@
-"""Real ranks on gloo, and the training that they and a single process both do. It imports little, to start quickly."""
+"""Real ranks on gloo, and the training that they and a single process both do."""
 
 import multiprocessing
 import os
@@ -11,9 +11,11 @@ import pytest
 import torch
 import torch.distributed as dist
 
+import k3rl_kernels
 from k3rl.errors import RunError
 from k3rl.model import pieces
 from k3rl.model.store import load_model, save_model
+from k3rl.optim import muon
 from k3rl.optim.optimizer import OptimizerConfig
 from k3rl.parallel.config import ParallelConfig
 from k3rl.parallel.spread import parallelize
@@ -136,14 +138,55 @@ def train(case, folder, team):
         torch.save(result, out / "result.pt")
 
 
+def watch_work(folder, team):
+    """The rows that each rank's experts multiply, the blocks that it orthogonalises, and the calls of a layer."""
+    trainer = Case(team.size, "k3", {"shard": True, "experts": team.size, "recompute": True}).trainer(folder, team)
+    trainer.model.model.layers[1].block_sparse_moe.gate.e_score_correction_bias[0] = 9  # every token wants expert 0
+    seen = {"rows": [], "orthogonalised": 0, "norms": 0}
+    product, orthogonalize = k3rl_kernels.grouped_matmul, muon.orthogonalize
+
+    def spied_product(x, *arguments, **options):
+        seen["rows"].append(len(x))
+        return product(x, *arguments, **options)
+
+    def spied_orthogonalize(x, *steps):
+        seen["orthogonalised"] += 0 if steps else x.numel()  # it calls itself with them
+        return orthogonalize(x, *steps)
+
+    trainer.model.model.layers[0].input_layernorm.register_forward_hook(lambda *_: seen.update(norms=seen["norms"] + 1))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(k3rl_kernels, "grouped_matmul", spied_product)
+        patch.setattr(muon, "orthogonalize", spied_orthogonalize)
+        trainer.update(0, grouped_segments()[:1] if team.leads else [], lambda x, _: -x, 60)
+    torch.save(seen, folder / f"work-{team.rank}.pt")
+
+
+def score_adapters(case, folder, team):
+    """A saved adapter, given to a student that is already sharded and merged into a base as it is read."""
+    from k3rl.model import lora
+
+    trainer, path = case.trainer(folder, team), folder / case.name / "adapter"
+    lora.load_adapter(trainer.model, path, "teacher")
+    result = {"added": scores(trainer.model, team)}
+    lora.select_adapter(trainer.model, "default")
+    result["student"] = step(trainer, 0)
+    config = ParallelConfig(**case.layout)
+    merged = load_model(path, shard=lambda model: parallelize(model, config, team, torch.device("cpu")))
+    result["merged"] = scores(merged, team)
+    if team.leads:
+        torch.save(result, folder / "adapters.pt")
+
+
 def _member(rank, size, folder, work):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
     warnings.simplefilter("error", UserWarning)
-    dist.init_process_group("gloo", f"file://{folder}/meeting-{size}", world_size=size, rank=rank)
-    for function, *arguments in work:
-        function(*arguments, folder, Team(rank, size))
-    dist.destroy_process_group()
+    for number, (function, *arguments) in enumerate(work):
+        team = Team((rank + number) % size, size)  # as in a run, where a worker's rank differs from job to job
+        dist.init_process_group("gloo", f"file://{folder}/meeting-{size}-{number}", world_size=size, rank=team.rank)
+        function(*arguments, folder, team)
+        dist.barrier()
+        dist.destroy_process_group()
 
 
 def run_ranks(size, folder, work):

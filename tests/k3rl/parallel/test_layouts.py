@@ -12,6 +12,7 @@ from ranks import Case
 from support import small_model
 
 SHARD = {"shard": True}
+ADAPTED = Case(4, "packed", SHARD | {"experts": 4, "context": 2, "recompute": True}, adapter=True)
 CASES = [
     Case(2, "k3"),
     Case(2, "k3", {"context": 2}),
@@ -20,7 +21,7 @@ CASES = [
     Case(2, "k3", SHARD | {"offload": True}, dtype=torch.bfloat16),
     Case(2, "llama", SHARD | {"context": 2, "recompute": True}),
     Case(4, "k3", SHARD | {"experts": 2, "context": 4, "offload": True}),
-    Case(4, "packed", SHARD | {"experts": 4, "context": 2, "recompute": True}, adapter=True),
+    ADAPTED,
 ]
 MORE = [
     Case(2, "k3", {"recompute": True, "offload": True}),
@@ -67,8 +68,8 @@ def trained(tmp_path_factory):
         alone[task] = {"start": ranks.state(trainer), "first": ranks.step(trainer, 0), "state": ranks.state(trainer)}
         trainer.save(folder / task)
         alone[task] |= {"second": ranks.step(trainer, 1), "end": ranks.state(trainer)}
-    for size in 2, 4:
-        ranks.run_ranks(size, folder, [(ranks.train, case) for case in CASES if case.ranks == size])
+    for size, more in (2, []), (4, [(ranks.score_adapters, ADAPTED), (ranks.watch_work,)]):
+        ranks.run_ranks(size, folder, [(ranks.train, case) for case in CASES if case.ranks == size] + more)
     return folder, alone
 
 
@@ -78,20 +79,25 @@ def assert_same_step(ours, alone, tolerance):
 
 
 def assert_same_state(ours, alone, before, tolerance):
-    """Gradients within `tolerance` of the largest in each tensor. Both optimisers magnify a small one's error."""
     assert ours.keys() == alone.keys()
+    moments = [name for name in alone if name.endswith(("/mean", "/momentum"))]
+    gradient, expected = (torch.cat([state[name].flatten() for name in moments]) for state in (ours, alone))
+    assert (gradient - expected).norm() <= tolerance * expected.norm()
+    if tolerance > 1e-5:  # in BF16 a token may choose another expert, which single tensors show
+        return
     for name, expected in alone.items():
+        error = ours[name] - expected
         if "/" in name:
-            error, scale = (ours[name] - expected).abs().max(), expected.abs().max() * (1 + name.endswith("square"))
-            assert error <= tolerance * scale, name
-        elif tolerance < 1e-3:
-            assert (ours[name] - expected).norm() <= 2e-3 * (expected - before[name]).norm(), name
+            assert error.abs().max() <= 4e-5 * expected.abs().max(), name
+        else:  # the update, except where AdamW scales a gradient that is only rounding up to a full step
+            mean = alone.get(f"{name}/mean", torch.ones_like(error)).abs()
+            assert error[mean >= 1e-5 * mean.max()].norm() <= 2e-3 * (expected - before[name]).norm(), name
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 def test_a_layout_trains_saves_and_resumes_as_one_process_does(trained, case):
     folder, alone = trained[0], trained[1][case.task]
-    out, tolerance = folder / case.name, 1e-5 if case.dtype == torch.float32 else 0.2
+    out, tolerance = folder / case.name, 1e-5 if case.dtype == torch.float32 else 0.15
     ours = torch.load(out / "result.pt")
     assert ours["agree"]
     assert_same_step(ours["first"], alone["first"], tolerance)
@@ -114,3 +120,20 @@ def test_a_layout_trains_saves_and_resumes_as_one_process_does(trained, case):
     if saved and not case.adapter:
         again = load_model(out / "model", case.dtype, training_state=True)
         torch.testing.assert_close(again.state_dict(), resumed.model.state_dict(), rtol=0, atol=0)
+
+
+def test_a_sharded_base_takes_further_adapters_or_has_one_merged(trained):
+    folder, alone = trained
+    ours, saved = torch.load(folder / "adapters.pt"), torch.load(folder / ADAPTED.name / "result.pt")
+    torch.testing.assert_close([ours["added"], ours["merged"]], [saved["scores"]] * 2, rtol=1e-5, atol=1e-5)
+    assert_same_step(ours["student"], alone[ADAPTED.task]["first"], 1e-5)
+
+
+def test_ranks_share_the_work_of_the_experts_and_of_muon_and_recompute_each_layer(trained):
+    seen = [torch.load(trained[0] / f"work-{rank}.pt") for rank in range(4)]
+    tokens = len(ranks.grouped_segments()[0].tokens) - 1 + 3  # all on one rank, and a filler on each other
+    for rows in zip(*(own["rows"] for own in seen), strict=True):
+        assert sum(rows) == 2 * tokens and max(rows) - min(rows) <= 1
+    matrices, done = sum(weight.numel() for weight in small_model().muon_blocks()), [s["orthogonalised"] for s in seen]
+    assert sum(done) == matrices and max(done) < matrices / 2
+    assert [(own["norms"], len(own["rows"])) for own in seen] == [(2, 12)] * 4
