@@ -70,6 +70,7 @@ class Workbench:
             if masters:
                 model.unpack_experts()
             model.set_qat(config.qat)
+            self.engines.match_precision(model)
         return model
 
     def open_parallel(self, path: str | Path, prepare: Step | None = None, masters: bool = False) -> LanguageModel:
