@@ -43,7 +43,7 @@ def add_adapter(model: LanguageModel, rank: int, alpha: float, seed: int) -> Non
 
 def _inject(model: LanguageModel, config: Any, name: str) -> None:
     """On a model that is already sharded, the adapter is whole on every rank, and can only be scored."""
-    if name in getattr(_host(model), "peft_config", ()):
+    if model.head.is_meta and name in getattr(_host(model), "peft_config", ()):
         raise InputError("An adapter's base is itself an adapter, which cannot be sharded. Export that base first.")
     with warnings.catch_warnings(), torch.random.fork_rng([]):
         warnings.filterwarnings("ignore", "Already found a `peft_config`")  # the teachers share a base on purpose
