@@ -16,10 +16,12 @@ from k3rl_envs.registry import source_file
 from k3rl_pipelines.recipe import Recipe, flatten
 
 BUILT_IN = {path.stem: path for path in sorted((Path(__file__).parent / "recipes").glob("*.yaml"))}
-_PATH_KEYS = re.compile(r"data\.(train|eval)|sandbox\.image\.files|domains\..+\.options\.path|.+\.\w+_path")
+_DATA_KEYS = r"(data\.(train|eval)|synth\.extra_path)"  # a file, or a section that says where the rows are
+_PATH_KEYS = re.compile(rf"{_DATA_KEYS}(\.path)?|sandbox\.image\.files|domains\..+\.options\.path|.+\.\w+_path")
 _MODEL_KEYS = re.compile(r"model\.path|domains\..+\.judge\.model")  # a folder, or else a name
 _TEXT_KEYS = re.compile(
-    rf"{_PATH_KEYS.pattern}|{_MODEL_KEYS.pattern}|domains\..+\.env|tracking\.experiment|sandbox\.image\.oci"
+    rf"{_PATH_KEYS.pattern}|{_MODEL_KEYS.pattern}|{_DATA_KEYS}\.(hub|subset|split|columns\..+)"
+    r"|domains\..+\.env|tracking\.experiment|sandbox\.image\.oci"
 )
 
 

@@ -116,7 +116,7 @@ def test_a_checkpoint_binds_the_settings_and_the_sft_models_evaluation_outlasts_
 def test_a_data_file_counts_by_its_content(tmp_path):
     def settings(name, text):
         (tmp_path / name).write_text(text)
-        return identity(load_recipe("math", [f"data.train={tmp_path / name}"]))
+        return identity(load_recipe("tiny", [f"data.train={tmp_path / name}"]))
 
     run = finished_through_sft(tmp_path / "run", settings("a.jsonl", json.dumps({"question": "q", "answer": "1"})))
     run.check(settings("b.csv", "question,answer\nq,1"))

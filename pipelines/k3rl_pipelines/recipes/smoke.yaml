@@ -6,5 +6,5 @@ sft: {steps: 80, batch_tokens: 1000}
 budgets: {problems: 4, samples: 2}
 rl: {steps: 2, problems: 2, samples: 4, pause_at: 0.5}
 distill: {steps: 2, problems: 9, pause_at: 0.5}
-checkpoint: {seconds: 0}
+checkpoint: {seconds: 2}
 eval: {tasks: 4}
