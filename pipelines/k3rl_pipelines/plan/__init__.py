@@ -1,0 +1,139 @@
+"""`k3rl run --plan`: the stages, their layout and their memory. It reads no weights and needs no GPU."""
+
+import logging
+from typing import Any
+
+import torch
+
+from k3rl.errors import InputError
+from k3rl_pipelines import preflight
+from k3rl_pipelines.cluster import threads_per_worker
+from k3rl_pipelines.plan.engines import GIB
+from k3rl_pipelines.plan.fit import check_division, excesses, explain, node_workers, on_node
+from k3rl_pipelines.plan.phases import Phase, Stage
+from k3rl_pipelines.plan.sizes import Sizes, read_sizes
+from k3rl_pipelines.plan.text import format_plan
+from k3rl_pipelines.plan.trainer import total
+from k3rl_pipelines.recipe import Hardware, Recipe
+from k3rl_pipelines.rundir import RunDirectory
+from k3rl_pipelines.stages import all_jobs
+
+__all__ = ["check_fit", "format_plan", "make_plan"]
+_log = logging.getLogger(__name__)
+Planned = dict[str, tuple[Stage, dict[str, Phase]]]
+
+
+def _with_gpu(recipe: Recipe, gpu_bytes: int | None) -> Recipe:
+    """With the size of a GPU, if the recipe does not state one and this machine can tell."""
+    placement = recipe.placement
+    if placement.device != "cuda" or placement.gpu_gib:
+        return recipe
+    if not gpu_bytes and not recipe.ray.address and torch.cuda.is_available():
+        gpu_bytes = torch.cuda.get_device_properties(0).total_memory
+    sized = placement.model_copy(update={"gpu_gib": gpu_bytes / GIB if gpu_bytes else None})
+    return recipe.model_copy(update={"placement": sized})
+
+
+def _fitting(recipe: Recipe, sizes: Sizes, stages: list[str], stated: bool) -> Planned:
+    """Unless the GPUs' size was `stated`, a context that may never be reached gets only a warning."""
+    placement, planned = recipe.placement, {}
+    teams = {job.stage: placement.workers if job.team else placement.expert_workers for job in all_jobs(recipe)}
+    for name in stages:
+        check_division(stage := Stage(recipe, sizes, name, teams[name]))
+        planned[name] = stage, stage.phases()
+    found = [excess for stage, phases in planned.values() for excess in excesses(stage, phases)]
+    found.sort(key=lambda excess: excess.limit / total(excess.terms))
+    if certain := [e for e in found if stated or e.phase not in ("longest", "loss", "teach", "teacher")]:
+        others = dict.fromkeys(e.stage.name for e in certain if e.stage is not certain[0].stage)
+        raise InputError(explain(certain[0]) + f" Also too large: {', '.join(others)}." * bool(others))
+    if found:
+        _log.warning("If a sequence reaches rollout.max_context: %s", explain(found[0]))
+    return planned
+
+
+def check_fit(recipe: Recipe, stages: list[str], gpu_bytes: int | None = None) -> None:
+    """Refuse what --plan would. The recipe's `auto`s must be resolved. `gpu_bytes` is the size of a cluster's GPU."""
+    if recipe.placement.device == "cuda" or recipe.placement.host_gib:
+        _fitting(_with_gpu(recipe, gpu_bytes), read_sizes(recipe.model), stages, bool(recipe.placement.gpu_gib))
+
+
+def _describe(recipe: Recipe, sizes: Sizes) -> str:
+    if sizes.k3:
+        kind = "K3, packed and cached, " + ("with QAT" if recipe.model.qat else "without QAT")
+    else:
+        speed = "packed and cached" if sizes.packable else "on the slow padded path, with rough activations"
+        kind = f"{sizes.config.model_type}, {speed}"
+    training = f"LoRA of rank {recipe.model.lora.rank}" if recipe.model.lora else "trained in full"
+    return f"{kind}, {recipe.model.dtype}, {training}"
+
+
+def _stage(stage: Stage, phases: dict[str, Phase], run: RunDirectory) -> dict[str, Any]:
+    recipe, engine = stage.recipe, stage.engine
+    jobs = [job for job in all_jobs(recipe) if job.stage == stage.name]
+    chains = len(recipe.domains) if stage.name == "rl" else len(jobs)  # a domain's efforts follow one another
+    engines = recipe.engine.replicas if recipe.engine.separate else stage.team // engine.devices
+    return {
+        "jobs": len(jobs),
+        "finished": sum(run.is_done(job.name) for job in jobs),
+        "steps": getattr(getattr(recipe, stage.name, None), "steps", 0),
+        "team": stage.team,
+        "at_once": min(chains, recipe.placement.workers // stage.team),
+        "shards": stage.rank.shards,
+        "engines": engines * stage.samples,
+        "phases": {name: {"device": phase.device, "host": on_node(recipe, phase)} for name, phase in phases.items()},
+    }
+
+
+def make_plan(recipe: Recipe, run: RunDirectory, stages: list[str]) -> dict[str, Any]:
+    """Sizes are bytes: `device` on each GPU or for each CPU worker, and `host` on a node."""
+    stated = bool(recipe.placement.gpu_gib)
+    recipe = recipe.resolved(Hardware(cuda=True) if stated or recipe.placement.device == "cuda" else None)
+    preflight.check_environments(recipe)
+    run.check(preflight.identity(recipe) if (run.path / "run.json").exists() else {})  # that reads the model
+    recipe, sizes = _with_gpu(recipe, None), read_sizes(recipe.model)
+    placement, config = recipe.placement, recipe.engine
+    plan = {name: _stage(*stage, run) for name, stage in _fitting(recipe, sizes, stages, stated).items()}
+    policy = Stage(recipe, sizes, "rl", placement.expert_workers)
+    engine, phases = policy.engine, [phase for stage in plan.values() for phase in stage["phases"].values()]
+    apart = max(
+        config.separate * stage["at_once"] * stage["engines"] * engine.devices
+        + placement.teacher_workers * (name == "distill")
+        for name, stage in plan.items()
+    )
+    gpus, (update, content) = (placement.workers + apart) * (placement.device == "cuda"), engine.update()
+    return {
+        "out": str(run.path),
+        "model": _describe(recipe, sizes),
+        "parameters": sizes.parameters,
+        "sizes_from": sizes.source,
+        "context": policy.longest,
+        "placement": {
+            "device": placement.device,
+            "workers": placement.workers,
+            "threads": threads_per_worker(placement),
+            "gpus": gpus,
+            "nodes": -(-gpus // placement.gpus_per_node) or -(-placement.workers // node_workers(recipe)),
+            "gpu_gib": placement.gpu_gib,
+            "host_gib": placement.host_gib,
+        },
+        "parallel": recipe.parallel.model_dump(),
+        "engine": {
+            "backend": config.backend,
+            "separate": config.separate,
+            "devices": engine.devices,
+            "longest_sequences": engine.awake(policy.longest)["engine cache"] // engine.sequence(policy.longest),
+        },
+        "update": {
+            "bytes": update,
+            "content": content,
+            "sent": engine.has_copy,
+            "adapter_bytes": sizes.adapter_bytes(policy.rank.adapter),
+        },
+        "stages": plan,
+        "memory_bytes": {
+            "weights": sizes.stored(packed=False),
+            "stored": sizes.stored(recipe.model.qat),
+            "device": max(total(phase["device"]) for phase in phases),
+            "host": max(total(phase["host"]) for phase in phases),
+        },
+    }

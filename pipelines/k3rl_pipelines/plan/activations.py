@@ -1,0 +1,185 @@
+"""What a forward pass keeps for the backward pass, and what either needs for a moment.
+
+Each function follows the module of the same name, and counts the tensors that it saves and makes.
+Tensors with one number a token or a head are left out.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from k3rl.model.k3 import K3Config
+from k3rl_kernels.eager import logprobs
+from k3rl_kernels.eager.kda import CHUNK
+
+FP32 = 4
+_GPU_SLICE = 8192  # of the vocabulary; the module that sets it needs Triton
+
+
+class Cost(NamedTuple):
+    """Bytes."""
+
+    kept: int = 0
+    working: int = 0  # beyond `kept`, at the worst moment
+
+    @property
+    def peak(self) -> int:
+        return self.kept + self.working
+
+
+def chain(parts: Iterable[Cost]) -> Cost:
+    """One after another. In either direction, a part runs while all that precede it are kept."""
+    kept = peak = 0
+    for part in parts:
+        kept, peak = kept + part.kept, max(peak, kept + part.peak)
+    return Cost(kept, peak - kept)
+
+
+@dataclass(frozen=True)
+class Pass:
+    """One micro-batch on one rank."""
+
+    tokens: int
+    context: int  # tokens that they attend to; more than `tokens` under context parallelism
+    size: int  # bytes of a number in model.dtype
+    gpu: bool  # Triton's kernels save other tensors than PyTorch's
+    rank: int  # of the adapter, or 0 if every weight trains
+    sharded: bool = False
+
+    def each(self, kept: int, working: int = 0) -> Cost:
+        return Cost(kept * self.tokens, working * self.tokens)
+
+    def linear(self, inputs: int, *outputs: int) -> Cost:
+        """Projections of one input."""
+        if not self.rank:
+            return self.each(self.size * inputs, self.size * (2 * inputs + sum(outputs)))
+        # An adapter works in FP32: it makes its own copy of a narrower input, and three of its output.
+        copies = 1 if self.size == FP32 else len(outputs)
+        working = self.size * (inputs + sum(outputs)) + FP32 * (inputs + 2 * max(outputs))
+        return self.each(FP32 * (copies * inputs + len(outputs) * self.rank), working)
+
+    def norm(self, width: int) -> Cost:
+        return self.each(FP32 * width, 3 * FP32 * width)
+
+    def attention(self, heads: int, key_heads: int, width: int) -> Cost:
+        """The fused kernel keeps q, k, v and its output, and makes a gradient of each, which is copied once more."""
+        own, keys = 2 * heads * width * self.tokens, 2 * key_heads * width * self.context
+        mask = self.tokens * self.context if self.context > self.tokens else 0
+        return Cost(self.size * (own + keys + mask), self.size * (own + 2 * keys) + mask)
+
+    def situ_glu(self, width: int) -> Cost:
+        if self.gpu:
+            return self.each(2 * self.size * width, 3 * self.size * width)
+        return self.each(3 * FP32 * width, 5 * FP32 * width)
+
+    def logits(self, hidden: int, vocab: int, sliced: bool) -> Cost:
+        """As if every token had a loss."""
+        if not sliced:
+            return self.each(FP32 * vocab, 3 * FP32 * vocab)
+        a_slice = 2 * (self.size * min(vocab, _GPU_SLICE) if self.gpu else FP32 * min(vocab, logprobs.SLICE))
+        return self.each(self.size * hidden, a_slice + (FP32 + self.size) * hidden)
+
+
+def _mix(p: Pass, hidden: int, values: int) -> Cost:
+    """Only the newest value is its own to keep. The others are the finished blocks."""
+    if p.gpu:
+        return p.each(2 * p.size * hidden, p.size * hidden * (values + 1))
+    return p.each(p.size * hidden, FP32 * hidden * (2 * values))
+
+
+def _kda(p: Pass, c: K3Config) -> list[Cost]:
+    width, dim = c.kda_heads * c.kda_head_dim, c.kda_head_dim
+    states = width * dim // CHUNK  # one for each chunk
+    if p.gpu:
+        chunks = p.each((3 * p.size + FP32) * width, p.size * (2 * states + 10 * width) + FP32 * width)
+    else:
+        squares = 3 * CHUNK * c.kda_heads
+        chunks = p.each(FP32 * (6 * width + squares + states), FP32 * (14 * width + squares + states))
+    return [
+        p.linear(c.hidden, width, width, width, dim, c.kda_heads, width),
+        p.each(2 * p.size * 3 * width, (FP32 + p.size) * 3 * width),  # the convolution and SiLU
+        p.norm(2 * width),
+        p.linear(dim, width),
+        p.each(FP32 * width * (1 if p.rank else 2)),  # the decay
+        chunks,
+        # A rank that continues a sequence runs the rule again, from the identity.
+        *([p.each(FP32 * width), p.each(p.size * width) if p.gpu else chunks] if p.context > p.tokens else []),
+        p.norm(width),
+        p.each(2 * p.size * width),  # the output gate
+        p.linear(width, c.hidden),
+    ]
+
+
+def _mla(p: Pass, c: K3Config) -> list[Cost]:
+    query, out = c.key_dim + c.shared_key_dim, c.mla_heads * c.value_dim
+    first = (c.q_rank or c.mla_heads * query, c.kv_rank + c.shared_key_dim, *([out] if c.mla_gate else []))
+    return [
+        p.linear(c.hidden, *first),
+        *([p.norm(c.q_rank), p.linear(c.q_rank, c.mla_heads * query)] if c.q_rank else []),
+        p.norm(c.kv_rank),
+        Cost(0 if p.rank else p.size * c.kv_rank * p.context),
+        p.attention(c.mla_heads, c.mla_heads, max(query, c.value_dim)),  # padded to one width
+        p.each(2 * p.size * out * c.mla_gate),
+        p.linear(out, c.hidden),
+    ]
+
+
+def _mlp(p: Pass, hidden: int, width: int) -> list[Cost]:
+    return [p.linear(hidden, width, width), p.situ_glu(width), p.linear(width, hidden)]
+
+
+def _latent_moe(p: Pass, c: K3Config) -> list[Cost]:
+    rows, inner = c.experts_per_token * c.latent, c.experts_per_token * c.expert_width
+    inputs = 0 if p.rank else p.size  # of the experts, which adapters leave alone
+    experts = chain(
+        [p.each(inputs * rows, 3 * p.size * rows), p.situ_glu(inner), p.each(inputs * inner, p.size * (rows + inner))]
+    )
+    if p.sharded:  # they keep their input, and run again in the backward pass
+        experts = Cost(p.size * rows * p.tokens, experts.peak + p.size * rows * p.tokens)
+    return [
+        p.each(FP32 * (c.experts + (c.hidden if inputs and p.size < FP32 else 0))),  # the router
+        # The shared experts read the same input, and it is counted with them.
+        p.linear(c.hidden, c.latent) if not c.shared_experts or (p.rank and p.size < FP32) else Cost(),
+        experts,
+        p.each(2 * p.size * rows, 2 * FP32 * rows),  # their outputs, sorted and unsorted, and the weighted sum
+        p.norm(c.latent * c.latent_norm),
+        p.linear(c.latent, c.hidden),
+        *(_mlp(p, c.hidden, c.shared_experts * c.expert_width) if c.shared_experts else []),
+    ]
+
+
+def k3_layer(p: Pass, c: K3Config, index: int) -> Cost:
+    values = index // c.res_block + 2
+    attention = _mla(p, c) if index + 1 in c.mla_layers else _kda(p, c)
+    feed_forward = _latent_moe(p, c) if c.is_moe(index) else _mlp(p, c.hidden, c.dense_width)
+    read = [_mix(p, c.hidden, values), p.norm(c.hidden)]
+    layer = chain([*read, *attention, *read, *feed_forward])
+    return Cost(layer.kept, layer.working + p.size * c.hidden * values * p.tokens)  # the stream's gradients
+
+
+def llama_heads(c: Any) -> tuple[int, int, int]:
+    """The query heads, the key heads and their width, in a transformers configuration."""
+    heads = getattr(c, "num_attention_heads", 1)
+    key_heads, width = getattr(c, "num_key_value_heads", None), getattr(c, "head_dim", None)
+    return heads, key_heads or heads, width or c.hidden_size // heads
+
+
+def llama_layer(p: Pass, c: Any) -> Cost:
+    """Any other family is counted as if it were one."""
+    hidden, (heads, key_heads, width) = c.hidden_size, llama_heads(c)
+    inner = getattr(c, "intermediate_size", None) or 4 * hidden
+    queries, keys = heads * width, key_heads * width
+    layer = chain(
+        [
+            p.norm(hidden),
+            p.linear(hidden, queries, keys, keys),
+            p.norm(queries + keys) if c.model_type == "qwen3" else Cost(),
+            p.attention(heads, key_heads, width),
+            p.linear(queries, hidden),
+            p.norm(hidden),
+            p.linear(hidden, inner, inner),
+            p.each(3 * p.size * inner, 3 * p.size * inner),  # the gate, its SiLU and the up projection
+            p.linear(inner, hidden),
+        ]
+    )
+    return Cost(layer.kept, layer.working + p.size * hidden * p.tokens)  # the stream's gradient

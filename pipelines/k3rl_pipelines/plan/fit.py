@@ -1,0 +1,125 @@
+"""Refusing a layout that cannot work, and saying which settings would help."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from k3rl.errors import InputError
+from k3rl.parallel.config import check_layout
+from k3rl_pipelines.plan.engines import GIB
+from k3rl_pipelines.plan.phases import Phase, Stage
+from k3rl_pipelines.plan.trainer import Terms, total
+from k3rl_pipelines.recipe import Recipe
+
+
+class Excess(NamedTuple):
+    stage: Stage
+    phase: str
+    where: str
+    terms: Terms
+    limit: int
+    key: str  # that sets the limit
+
+
+def amount(size: float) -> str:
+    return f"{size / GIB:,.1f} GiB" if size >= GIB else f"{size / 2**20:,.1f} MiB"
+
+
+def node_workers(recipe: Recipe) -> int:
+    """The workers that share one host's memory."""
+    placement, one_machine = recipe.placement, recipe.placement.device == "cpu" and not recipe.ray.address
+    return placement.workers if one_machine else min(placement.workers, placement.gpus_per_node)
+
+
+def on_node(recipe: Recipe, phase: Phase) -> Terms:
+    own = phase.device if recipe.placement.device == "cpu" else {}
+    return {name: node_workers(recipe) * (own.get(name, 0) + phase.host.get(name, 0)) for name in own | phase.host}
+
+
+def check_division(stage: Stage) -> None:
+    recipe, devices = stage.recipe, stage.engine.devices
+    try:
+        check_layout(recipe.parallel, stage.team, stage.sizes.k3, stage.sizes.packable)
+    except InputError as error:
+        raise InputError(f"{stage.name}: {error} Its jobs have {_team_key(stage)}={stage.team}.") from None
+    if stage.samples and devices > recipe.placement.gpus_per_node:
+        raise InputError(
+            f"An engine stays on one node, but engine.vllm.tensor_parallel={devices} is more than "
+            f"placement.gpus_per_node={recipe.placement.gpus_per_node}."
+        )
+    if stage.samples and not recipe.engine.separate and stage.team % devices:
+        raise InputError(
+            f"{stage.name}: engine.vllm.tensor_parallel={devices} does not divide {_team_key(stage)}={stage.team}. "
+            "Change either, or set engine.separate=true."
+        )
+
+
+def excesses(stage: Stage, phases: dict[str, Phase]) -> Iterator[Excess]:
+    placement = stage.recipe.placement
+    for name, phase in phases.items():
+        limits = []
+        if allowance := stage.engine.allowance:
+            own = {term: size for term, size in phase.device.items() if term.startswith("engine")}
+            limits.append(("of each GPU for vLLM", own, allowance, "engine.vllm.memory_fraction of placement.gpu_gib"))
+        if placement.gpu_gib and placement.device == "cuda":
+            limits.append(("on each GPU", phase.device, int(placement.gpu_gib * GIB), "placement.gpu_gib"))
+        if placement.host_gib:
+            host = on_node(stage.recipe, phase)
+            limits.append(("of a node's host memory", host, int(placement.host_gib * GIB), "placement.host_gib"))
+        yield from (Excess(stage, name, *limit) for limit in limits if total(limit[1]) > limit[2])
+
+
+def _team_key(stage: Stage) -> str:
+    return "placement.workers" if stage.name in ("synth", "sft", "distill", "export") else "placement.expert_workers"
+
+
+def _remedies(excess: Excess, term: str) -> list[str]:
+    stage, recipe = excess.stage, excess.stage.recipe
+    parallel, config, on_host = recipe.parallel, recipe.engine, excess.key == "placement.host_gib"
+    spread = {"parallel.shard=true": not parallel.shard, f"more {_team_key(stage)}": parallel.shard or stage.team == 1}
+    offload = (
+        {"parallel.offload=false": parallel.offload} if on_host else {"parallel.offload=true": not parallel.offload}
+    )
+    lora = {"model.lora.rank=16, to train adapters": not recipe.model.lora}
+    longer = stage.longest > parallel.context * getattr(getattr(recipe, stage.name, None), "micro_batch_tokens", 0)
+    usual = excess.phase == "micro-batch" or not longer
+    tokens = {
+        "parallel.recompute=true": not parallel.recompute and excess.phase != "teach",
+        f"a lower {stage.name}.micro_batch_tokens": usual,
+        "a higher parallel.context": not usual and stage.sizes.packable,
+        "a lower rollout.max_context": not usual or parallel.context > 1,
+    }
+    vllm = stage.engine.is_vllm
+    own_gpus = {"engine.separate=true": not config.separate and not excess.key.startswith("engine")}
+    options = {
+        "weights": spread,
+        "gradients": spread | lora | offload,
+        "optimiser": spread | lora | offload,
+        "activations": tokens,
+        "logits": {"a lower engine.prefill_tokens": True} if excess.phase.startswith("teach") else tokens,
+        "gathered layer": {"a higher parallel.experts": bool(stage.sizes.routed)},
+        "engine weights": {"engine.backend=vllm": not vllm, "a higher engine.vllm.tensor_parallel": not on_host}
+        | own_gpus,
+        "engine activations": {"a lower engine.prefill_tokens": True},
+        "engine cache": {
+            f"a lower engine.{'host_' * on_host}cache_gib": not vllm,
+            "a lower engine.vllm.memory_fraction": vllm and not excess.key.startswith("engine"),
+            "a lower rollout.max_context": excess.key.startswith("engine"),
+        }
+        | own_gpus,
+        "teachers": spread | lora | {"placement.teacher_workers=0": bool(recipe.placement.teacher_workers)},
+        "weights in transit": {f"more {_team_key(stage)}": True},
+    }
+    return [remedy for remedy, applies in options.get(term, {}).items() if applies]
+
+
+def explain(excess: Excess) -> str:
+    need = total(excess.terms)
+    largest = sorted(excess.terms.items(), key=lambda term: -term[1])
+    shown = [(name, size) for name, size in largest if size >= need / 50]
+    remedies = dict.fromkeys(remedy for name, _ in shown for remedy in _remedies(excess, name))
+    return (
+        f"{excess.stage.name} does not fit. Its phase '{excess.phase}' needs {amount(need)} {excess.where}, "
+        f"and there is {amount(excess.limit)} ({excess.key}): "
+        + ", ".join(f"{name} {amount(size)}" for name, size in shown)
+        + f". What would help: {'; '.join([*remedies, 'more memory'])}."
+    )

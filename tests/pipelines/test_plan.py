@@ -1,0 +1,141 @@
+import json
+import logging
+from functools import cache
+
+import pytest
+import torch
+
+import k3rl_pipelines.plan as planning
+from k3rl import InputError
+from k3rl.engine.pages import PAGE, CacheShape
+from k3rl.model.k3 import K3Config, K3Model
+from k3rl.optim.optimizer import Optimizer
+from k3rl.team import SOLO
+from k3rl_pipelines.plan import check_fit, format_plan, make_plan
+from k3rl_pipelines.plan.phases import Stage
+from k3rl_pipelines.plan.sizes import KNOWN, Sizes, read_sizes
+from k3rl_pipelines.recipe_file import load_recipe
+from k3rl_pipelines.rundir import RunDirectory
+from k3rl_pipelines.stages import STAGES
+
+GIB = 2**30
+sizes_once = cache(read_sizes)
+
+
+@pytest.fixture
+def plan(tmp_path, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.snapshot_download", lambda *_, **__: pytest.fail("The Hub was asked."))
+    monkeypatch.setattr(planning, "read_sizes", sizes_once)
+
+    def plan(name, overrides="", stages=STAGES):
+        return make_plan(load_recipe(name, overrides.split()), RunDirectory(tmp_path / "run"), list(stages))
+
+    yield plan
+    assert not (tmp_path / "run").exists()
+
+
+def test_the_recorded_k3_is_the_release(shared):
+    assert KNOWN["moonshotai/Kimi-K3"] == K3Config.from_release(
+        json.loads((shared / "data/k3-config.json").read_text())
+    )
+
+
+def test_the_recorded_models_have_their_published_sizes():
+    k3, qwen = (sizes_once(load_recipe(name).model) for name in ("k3", "node"))
+    assert round(k3.parameters / 1e12, 2) == 2.78
+    # The release also has a vision tower of 0.8 GB, and k3rl keeps the routers in FP32.
+    assert k3.stored(packed=True) == pytest.approx(1_560_860_324_864, rel=5e-4)
+    assert (qwen.parameters, qwen.adapter_bytes(16)) == (8_190_735_360, 4 * 43_646_976)
+
+
+def test_k3_with_lora_fits_64_gpus(plan):
+    planned = json.loads(json.dumps(plan("k3")))
+    assert (planned["placement"]["gpus"], planned["placement"]["nodes"], planned["stages"]["rl"]["jobs"]) == (64, 8, 9)
+    rl = planned["stages"]["rl"]
+    assert (rl["team"], rl["shards"], rl["engines"]) == (64, 64, 8)
+    awake, asleep = rl["phases"]["generate"], rl["phases"]["longest"]
+    assert awake["device"]["weights"] == pytest.approx(1_560_860_324_864 / 64, rel=0.01)
+    assert "engine weights" not in asleep["device"]
+    assert asleep["host"]["engine weights"] == 8 * awake["device"]["engine weights"] > 1_560_860_324_864
+    text = format_plan(planned)
+    assert "config.json was not read" in text and "no pipeline parallelism" in text and "adapter merged in" in text
+
+
+@pytest.mark.parametrize(("name", "gpus", "update"), [("k3-full", 256, 1_560_860_324_864), ("node", 8, 16_381_470_720)])
+def test_the_recipes_that_train_every_weight_fit(plan, name, gpus, update):
+    planned = plan(name)
+    assert planned["placement"]["gpus"] == gpus and planned["update"]["bytes"] == pytest.approx(update, rel=5e-4)
+    assert "trained in full" in format_plan(planned)
+
+
+@pytest.mark.parametrize(
+    ("name", "overrides", "message", "remedy"),
+    [
+        ("k3", "parallel.recompute=false", "each GPU.*activations.*parallel.recompute=true", ""),
+        ("k3", "model.lora=null", "each GPU.*optimiser.*more placement.*workers.*model.lora", ""),
+        ("k3", "placement.gpu_gib=140", "engine weights.*engine.vllm.tensor_parallel", ""),
+        ("k3", "placement.host_gib=1024", "host memory.*engine weights.*engine.separate=true", "engine.separate=true"),
+        ("k3", "rollout.max_context=1048576", "'longest'.*activations.*a lower rollout.max_context", ""),
+        (
+            "k3",
+            "parallel.context=3",
+            "context=3 does not divide.*expert_workers=64",
+            "",
+        ),
+        ("k3", "engine.vllm.tensor_parallel=16", "stays on one node", ""),
+        ("k3", "placement.teacher_workers=2", "distill.*teachers.*teacher_workers=0", ""),
+        ("node", "engine.vllm.tensor_parallel=3", "does not divide placement.expert_workers=8", "engine.separate=true"),
+        ("node", "engine.vllm.memory_fraction=0.9", "a lower engine.vllm.memory_fraction", ""),
+        ("node", "parallel.shard=false", "optimiser.*parallel.shard=true", "model.lora.rank=16 engine.separate=true"),
+        ("tiny", "placement.host_gib=0.1", "host memory.*placement.host_gib", "placement.host_gib=64"),
+    ],
+)
+def test_a_layout_that_cannot_fit_is_refused_with_the_keys_that_help(plan, name, overrides, message, remedy):
+    stages = ["distill" if "teacher" in overrides else "rl"]
+    with pytest.raises(InputError, match=message):
+        plan(name, overrides, stages)
+    if remedy:
+        plan(name, f"{overrides} {remedy}", stages)
+
+
+def test_a_run_gets_the_same_refusal_but_only_a_warning_for_a_context_it_may_not_reach(plan, caplog):
+    unsized = ["placement.gpu_gib=null", "parallel.recompute=false", "sft.micro_batch_tokens=1024"]
+    check_fit(load_recipe("node", unsized), ["sft"])  # no size is known
+    with pytest.raises(InputError, match=r"sft does not fit.*there is 16\.0 GiB"):
+        check_fit(load_recipe("node", unsized), ["sft"], 16 * GIB)
+    with caplog.at_level(logging.WARNING):
+        check_fit(load_recipe("node", unsized), ["sft"], 40 * GIB)
+    assert "If a sequence reaches rollout.max_context" in caplog.text
+    with pytest.raises(InputError, match="sft does not fit"):
+        check_fit(load_recipe("node", [*unsized, "placement.gpu_gib=40"]), ["sft"])
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("adapter", [False, True])
+def test_the_lasting_tensors_are_counted_as_the_trainer_and_the_engine_make_them(dtype, adapter):
+    overrides = [f"model.dtype={dtype}", "placement.device=cpu", *["model.lora.rank=4"] * adapter]
+    recipe = load_recipe("tiny", overrides)
+    model = K3Model(recipe.model.k3, getattr(torch, dtype), packed=adapter).randomize(0)
+    model.set_qat(True)
+    stage = Stage(recipe, Sizes.of(model.config, model.head.dtype), "rl", 1)
+    cached = CacheShape.of(model, routes=False)
+    assert stage.engine.sequence(PAGE) == cached.page_bytes + cached.state_bytes
+    sent = [x for name, x in model.stored_tensors() if "correction_bias" not in name]
+    if adapter:
+        from k3rl.model import lora
+
+        lora.add_adapter(model, 4, 8, 0)
+        sent = list(lora.adapter_tensors(model).values())
+    assert stage.engine.update()[0] == sum(x.nbytes for x in sent)
+    own = {x.data_ptr() for x in model.parameters()}
+    state = Optimizer(model, recipe.rl.optimizer, SOLO, offload=False).state().values()
+    held = stage.phases()["update"].device
+    assert held["optimiser"] == sum(x.nbytes for x in state if x.ndim and x.data_ptr() not in own)
+    assert held["gradients"] == 4 * sum(x.numel() for x in model.parameters() if x.requires_grad)
+
+
+def test_a_folder_is_read_and_a_slow_family_is_named(plan, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "gpt2", "n_layer": 2, "n_positions": 128}))
+    planned = plan("tiny", f"model.path={tmp_path} placement.device=cpu")
+    assert planned["sizes_from"] == str(tmp_path / "config.json") and planned["context"] == 128
+    assert "slow padded path" in format_plan(planned)
