@@ -87,9 +87,8 @@ def play(options: argparse.Namespace, folder: Path, disturbed: bool, kill_at: in
             scheduler.play(deadline=time.monotonic() + rng.uniform(0, 0.04))
             scheduler.pause()
             engine.weights_changed(0)
-            with checkpoints.writing(Progress()) as target:
-                rollouts.save(target / checkpoint.EPISODES)
-            in_call = SavedEpisode.read(target / checkpoint.EPISODES / "0.0").journal
+            checkpoints.save(Progress(), lambda target: rollouts.save(target / checkpoint.EPISODES))
+            in_call = SavedEpisode.read(checkpoint.latest(checkpoints.folder) / checkpoint.EPISODES / "0.0").journal
             with (folder / "pauses").open("a") as file:
                 file.write("in a call\n" if in_call else "between\n")
         scheduler.play()

@@ -20,6 +20,10 @@ class Outage(RunError):
     """A service that an environment needs has failed. The episode is tried again or dropped, and never scored."""
 
 
+class BadReward(RunError):
+    """A reward function raised, hung or gave no finite number. The episode is dropped, and never scored."""
+
+
 def suggest(word: str, choices: Iterable[str]) -> str:
     """A sentence that offers the nearest of `choices`, or all of them when none is near."""
     choices = sorted(choices)

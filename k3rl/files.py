@@ -1,43 +1,75 @@
 """Writing that a crash cannot leave half done."""
 
+import errno
 import json
 import os
 import shutil
 import uuid
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from k3rl.errors import InputError
+from k3rl.errors import InputError, RunError
 
 
-def _remove(path: Path) -> None:
+def remove(path: Path) -> None:
     if path.is_dir():
         shutil.rmtree(path)
     else:
         path.unlink(missing_ok=True)
 
 
+def sync(path: Path) -> None:
+    """Wait until a file's bytes, or a folder's names, are on the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # some network file systems cannot sync a folder
+            raise
+    finally:
+        os.close(descriptor)
+
+
+def make_folder(path: Path) -> None:
+    if not path.is_dir():
+        make_folder(path.parent)
+        path.mkdir(exist_ok=True)
+        sync(path.parent)
+
+
 @contextmanager
 def atomic(path: Path) -> Iterator[Path]:
     """Yield a scratch name for a file or folder, and rename it to `path` once it is whole."""
     path = path.resolve()
-    path.parent.mkdir(parents=True, exist_ok=True)
+    make_folder(path.parent)
     scratch = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
     replaced = scratch.with_suffix(".old")
     try:
         yield scratch
-        for file in scratch.rglob("*") if scratch.is_dir() else [scratch]:
-            if file.is_file():
-                with file.open("rb") as handle:
-                    os.fsync(handle.fileno())
+        for entry in *(scratch.rglob("*") if scratch.is_dir() else ()), scratch:
+            if entry.is_file() or entry.is_dir():
+                sync(entry)
         if path.is_dir():
             path.rename(replaced)
         scratch.replace(path)
-        _remove(replaced)
+        sync(path.parent)
+        remove(replaced)
     finally:
-        _remove(scratch)
+        remove(scratch)
+
+
+@contextmanager
+def explaining_a_full_disk(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # by its text, since libraries wrap the OSError in their own
+        if isinstance(error, RunError) or not any(os.strerror(n) in str(error) for n in (errno.ENOSPC, errno.EDQUOT)):
+            raise
+        raise RunError(
+            f"A disk is full ({error}). What {folder} holds is sound: make room, and the same command goes on."
+        ) from None
 
 
 def write_json(path: Path, value: Any) -> None:
@@ -48,6 +80,24 @@ def write_json(path: Path, value: Any) -> None:
 def write_lines(path: Path, rows: Iterable[dict[str, Any]]) -> None:
     with atomic(path) as scratch, scratch.open("w") as file:
         file.writelines(json.dumps(row) + "\n" for row in rows)
+
+
+def read_lines(path: Path) -> Iterator[dict[str, Any]]:
+    """What `write_lines` wrote."""
+    try:
+        with path.open() as file:
+            yield from map(json.loads, file)
+    except (OSError, ValueError) as error:
+        raise InputError(f"{path} is damaged ({error}). Restore it, or delete {path.parent} to make it anew.") from None
+
+
+def whole_rows(path: Path) -> Iterator[tuple[dict[str, Any], int]]:
+    """The rows of a JSONL log, each with the offset of its end, up to any line that a crash has torn."""
+    with suppress(FileNotFoundError, ValueError), path.open("rb") as file:
+        for line in iter(file.readline, b""):
+            if not line.endswith(b"\n") or not isinstance(row := json.loads(line), dict):
+                return
+            yield row, file.tell()
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -3,18 +3,20 @@
 import asyncio
 import os
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractAsyncContextManager, nullcontext
 from pathlib import Path
 
 from pydantic import Field
 
 from k3rl.chat import EFFORTS, Message
 from k3rl.env import Environment
-from k3rl.errors import Outage
-from k3rl.rollout import Ending, Episode
+from k3rl.rollout import Ending, Episode, RolloutConfig
+from k3rl.rollout.failures import FAILURES, Losses, goes_again, rewarding
+from k3rl.rollout.watchdog import run
 from k3rl.seeds import derive
 from k3rl.settings import Settings
-from k3rl_sandbox import SandboxDied, SandboxError, Sandboxes, SandboxUnavailable
+from k3rl_sandbox import SandboxDied, Sandboxes
 
 
 class SynthesisConfig(Settings):
@@ -22,16 +24,19 @@ class SynthesisConfig(Settings):
     extra_path: Path | None = None  # more conversations, such as those of `k3rl collect`
 
 
-def plan_episodes(environment: Environment, domain: str, count: int, seed: int) -> list[Episode]:
-    tasks = environment.training_tasks(count, derive("synth", seed, domain))
-    seeds = [derive("synth", seed, domain, n) for n in range(count)]
-    return [Episode(domain, task, EFFORTS[n % 3], seeds[n], seeds[n]) for n, task in enumerate(tasks)]
+def plan_episodes(environment: Environment, domain: str, count: int, seed: int) -> Iterator[Episode]:
+    for n, task in enumerate(environment.training_tasks(count, derive("synth", seed, domain))):
+        yield Episode(domain, task, EFFORTS[n % 3], own := derive("synth", seed, domain, n), own)
 
 
 async def play_turns(
-    environment: Environment, episode: Episode, turns: Sequence[Message], sandboxes: Sandboxes
+    environment: Environment,
+    episode: Episode,
+    turns: Sequence[Message],
+    sandboxes: Sandboxes,
+    guard: AbstractAsyncContextManager[None] | None = None,
 ) -> None:
-    """Play and score an episode in which the assistant says `turns`."""
+    """Play an episode in which the assistant says `turns`, and score it inside `guard`."""
     state = environment.new_state(episode.task, sandboxes, episode.group)
     try:
         await episode.begin(environment, state)
@@ -39,7 +44,8 @@ async def play_turns(
             if not await episode.take_turn(environment, state, turn):
                 break
         if episode.ending is Ending.ANSWERED:
-            await episode.verify(environment, state)
+            async with guard or nullcontext():
+                await episode.verify(environment, state)
         episode.ending = episode.ending or Ending.TRUNCATED
     except SandboxDied:
         episode.ending = Ending.DIED
@@ -51,29 +57,30 @@ def play_demonstrations(
     environment: Environment,
     episodes: Sequence[Episode],
     sandboxes: Sandboxes,
+    config: RolloutConfig | None = None,
     on_finish: Callable[[Episode], object] = lambda episode: None,
-    retries: int = 2,
+    stop: Callable[[], bool] = lambda: False,
 ) -> None:
-    """Play and score each episode that the environment can demonstrate. The others stay unplayed."""
-    queue = iter(episodes)
+    """Play and score each episode that the environment can demonstrate, until `stop()`. The others stay unplayed."""
+    queue, losses, limits = iter(episodes), Losses(), config or RolloutConfig()
 
     async def play() -> None:
-        for episode in queue:
+        while not stop() and (episode := next(queue, None)):
             own = environment.for_task(episode.task)
             turns = own.demonstrate(episode.task, episode.effort, random.Random(episode.group))
             if not turns:
                 continue
             while not episode.ending:
                 try:
-                    await play_turns(own, episode, turns, sandboxes)
-                except (SandboxError, Outage) as error:
-                    if episode.retries >= retries or isinstance(error, SandboxUnavailable):
-                        raise
-                    episode.retries += 1
-                    episode.roll_back(episode.unplayed())
+                    guard = rewarding(f"{type(own).__name__}.score", limits.reward_seconds)
+                    await play_turns(own, episode, turns, sandboxes, guard)
+                except FAILURES as error:
+                    if goes_again(episode, error, episode.retries < limits.sandbox_retries):
+                        episode.roll_back(episode.unplayed())
+            losses.note(episode)
             on_finish(episode)
 
     async def play_all() -> None:
         await asyncio.gather(*(play() for _ in range(os.cpu_count() or 1)))
 
-    asyncio.run(play_all())
+    run(play_all())

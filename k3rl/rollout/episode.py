@@ -1,13 +1,14 @@
 """An episode is data: a task, the conversation so far, its tokens and, at the end, a score."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
 from enum import StrEnum
 from typing import Any, Self
 
 from k3rl.chat import Conversation, Effort, Message
 from k3rl.env import Attempt, Context, Environment, State, Task
-from k3rl.errors import RunError
+from k3rl.errors import BadReward
 from k3rl.trajectory import Segment, Trajectory
 
 
@@ -16,7 +17,7 @@ class Ending(StrEnum):
     TRUNCATED = "truncated"  # out of tokens or turns; it scores 0
     MALFORMED = "malformed"  # a turn broke the chat format; it scores 0
     DIED = "died"  # the policy brought its own machine down; it scores 0
-    LOST = "lost"  # a sandbox or a service kept failing; it has no score, and is left out of training and evaluation
+    LOST = "lost"  # its reward, sandbox or service failed; it has no score, and is left out of training and evaluation
 
 
 @dataclass
@@ -38,6 +39,7 @@ class Episode:
     evidence: dict[str, Any] = field(default_factory=dict)
     ranked: float | None = None  # its reward among its group, once that is complete
     retries: int = 0  # after failures of a sandbox or a service
+    failure: str = ""  # why it is lost
 
     @property
     def reward(self) -> float:
@@ -84,12 +86,12 @@ class Episode:
         """The verifier's `state.sandbox()` is a fork, so nothing that it writes reaches the policy's own."""
         forked, self.evidence = state.for_verifier(), state.evidence
         try:
-            self.score = float(await environment.score(forked, self.conversation.messages[-1]))
+            score = float(await environment.score(forked, self.conversation.messages[-1]))
         finally:
             await forked.close()
-        self.success = self.score >= environment.passing
-        if not math.isfinite(self.score):
-            raise RunError(f"{type(environment).__name__} gave task {self.task.id} the reward {self.score}.")
+        if not math.isfinite(score):
+            raise BadReward(f"{type(environment).__name__} gave task {self.task.id} the reward {score}.")
+        self.score, self.success = score, score >= environment.passing
 
     def attempt(self) -> Attempt:
         return Attempt(self.conversation.messages[-1], self.score, self.evidence, self.trajectory.generated_tokens)
@@ -111,5 +113,5 @@ class Episode:
         return cls(**row | parts)
 
 
-def scored(episodes: list[Episode]) -> list[Episode]:
+def scored(episodes: Iterable[Episode]) -> list[Episode]:
     return [episode for episode in episodes if episode.ending is not Ending.LOST]

@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable
 from pathlib import Path
 
+from k3rl.files import read_json, write_json
 from k3rl.rollout.episode import Episode, scored
 from k3rl.rollout.saved import SavedEpisode
 from k3rl.rollout.scheduler import Scheduler
@@ -40,14 +41,15 @@ class PartialRollouts:
                     self._scheduler.add(episode)
         self.drawn += len(draws)
 
-    def play(self, fraction: float, deadline: float) -> bool:
-        """Until `fraction` of the places are free and a group is complete. False if `deadline` came first."""
+    def play(self, fraction: float, interrupt: Callable[[], bool]) -> bool:
+        """Until `fraction` of the places are free and a group is complete. False if `interrupt()` came first."""
         left_over = self._room - math.ceil(round(fraction * self._room, 6))
 
         def enough() -> bool:
             return len(self._scheduler) <= left_over and any(map(scored, self._complete().values()))
 
-        return self._scheduler.play(enough, deadline)
+        self._scheduler.play(lambda: enough() or interrupt())
+        return enough() or not len(self._scheduler)
 
     def take_complete(self) -> list[Group]:
         return [self._groups.pop(number) for number in self._complete()]
@@ -56,22 +58,34 @@ class PartialRollouts:
         unfinished = set(map(id, self._scheduler.unfinished))  # an episode has its ending before its score
         return {number: group for number, group in self._groups.items() if unfinished.isdisjoint(map(id, group))}
 
-    def save(self, folder: Path) -> None:
+    def save(self, folder: Path, hurry: Callable[[], bool] = lambda: False, last: bool = False) -> None:
+        """The `last` save outlives the job, so it holds no sandbox: its unfinished episodes would start again."""
+        write_json(folder / self._members_file, {"problems": list(self._groups)})
         places = {id(e): folder / f"{n}.{k}" for n, group in self._groups.items() for k, e in enumerate(group)}
-        self._scheduler.save(lambda episode: places.pop(id(episode)))
+        if not last:
+            self._scheduler.save(lambda episode: places.pop(id(episode)), hurry)
+        unfinished = set(map(id, self._scheduler.unfinished))
 
-        async def save_finished() -> None:
+        async def save_the_rest() -> None:
             for episode in (e for group in self._groups.values() for e in group if id(e) in places):
-                await SavedEpisode(episode).write(places[id(episode)])
+                kept = episode.unplayed() if id(episode) in unfinished else episode
+                await SavedEpisode(kept).write(places[id(episode)])
 
-        asyncio.run(save_finished())
+        asyncio.run(save_the_rest())
 
     def load(self, folder: Path, drawn: int) -> None:
-        """Each group goes back to one member, whatever the size of the team that saved it."""
+        """Each group goes back to the member that had it, or is dealt anew if the team's size has changed."""
         saved, self.drawn = saved_episodes(folder), drawn
-        own = set(self._team.share(sorted({number for number, _ in saved})))
+        if (file := folder / self._members_file).exists():
+            own = set(read_json(file)["problems"])
+        else:
+            own = set(self._team.share(sorted({number for number, _ in saved})))
         for (number, _), path in saved.items():
             if number in own:
                 self._groups.setdefault(number, []).append(episode := SavedEpisode.read(path).episode)
                 if not episode.ending:
                     self._scheduler.add(episode, path)
+
+    @property
+    def _members_file(self) -> str:
+        return f"member-{self._team.rank}-of-{self._team.size}.json"

@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING, Any
 
 from k3rl.engine import Completion, Request
 from k3rl.env import Context, State
-from k3rl.errors import Outage
 from k3rl.rollout.episode import Ending, Episode
+from k3rl.rollout.failures import FAILURES, goes_again, rewarding
 from k3rl.rollout.journal import Journal
 from k3rl.rollout.saved import SANDBOX, SavedEpisode
 from k3rl.seeds import derive
 from k3rl.trajectory import Segment
-from k3rl_sandbox import Sandbox, SandboxDied, SandboxError, SandboxUnavailable
+from k3rl_sandbox import Sandbox, SandboxDied, SandboxError
 
 if TYPE_CHECKING:
     from k3rl.rollout.runner import Runner
@@ -47,7 +47,7 @@ class Player:
         self._state: State | None = None
         self._data_before_turn: dict[str, Any] = {}
         self._strikes = self._furthest = 0  # failures since a save last got further; the tokens that it had
-        self.journal, self.failure = Journal(), ""
+        self.journal = Journal()
 
     def take(self, completion: Completion) -> None:
         self.episode.trajectory.current.add_sampled(completion.tokens, completion.logprobs, completion.versions)
@@ -61,9 +61,7 @@ class Player:
             try:
                 if request := await self._move():
                     return request
-            except SandboxUnavailable:
-                raise
-            except (SandboxError, SandboxDied, Outage) as error:
+            except FAILURES as error:
                 if isinstance(error, SandboxDied) and episode.trajectory.generated_tokens:
                     episode.ending, episode.score, episode.success = Ending.DIED, 0.0, False
                 elif await self._prepare_retry(error):
@@ -72,9 +70,9 @@ class Player:
             await self.close()
             return None
 
-    async def save(self, folder: Path) -> None:
-        """The episode must be at rest: with no turn under way, or one that its frozen journal can save."""
-        if self._state is None or not await self._save_present(self._state, folder):
+    async def save(self, folder: Path, at_rest: bool = True) -> None:
+        """At rest, no turn is under way, or one that its frozen journal can save. Otherwise its last save is kept."""
+        if self._state is None or not at_rest or not await self._save_present(self._state, folder):
             await self._save_earlier(folder)
         self._saved = folder
 
@@ -86,16 +84,12 @@ class Player:
     async def _prepare_retry(self, error: Exception) -> bool:
         """Tokens and files go back together, to the last save. The last of several tries starts from nothing."""
         await self.close()
-        allowed, self.failure = self._runner.config.sandbox_retries, str(error)
-        self._strikes += 1
-        if self._strikes > allowed:
-            _log.warning("An episode of %s task %s is lost: %s", self.episode.domain, self.episode.task.id, error)
-            self.episode.ending = Ending.LOST
-            return False
-        self.episode.retries += 1
-        if self._strikes == allowed > 1:
+        allowed, deterministic = self._runner.config.sandbox_retries, self._runner.deterministic
+        # When saves fall depends on the clock, so in a deterministic run they have no bearing on retries.
+        self._strikes = 1 + (self.episode.retries if deterministic else self._strikes)
+        if deterministic or self._strikes == allowed > 1:
             self._saved = None
-        return True
+        return goes_again(self.episode, error, self._strikes <= allowed)
 
     async def _open(self) -> State:
         episode, folder = self.episode, self._saved
@@ -135,7 +129,7 @@ class Player:
                 episode.thinking_tokens += chat.parse(segment.tokens[-episode.unanswered :]).thinking_tokens
         if episode.ending is Ending.ANSWERED and self._verifiers:
             self._runner.engine.release(self.key)
-            async with self._verifiers:
+            async with self._verifiers, rewarding(f"{type(self._environment).__name__}.score", config.reward_seconds):
                 await episode.verify(self._environment, state)
         return None
 

@@ -9,6 +9,7 @@ from k3rl.chat import ChatFormat
 from k3rl.engine import Engine
 from k3rl.env import Environment
 from k3rl.rollout.episode import Episode
+from k3rl.rollout.failures import REWARD_SECONDS, require_scores
 from k3rl.rollout.scheduler import Scheduler
 from k3rl.settings import Settings
 from k3rl_sandbox import Sandboxes
@@ -19,6 +20,8 @@ class RolloutConfig(Settings):
     max_context: int = Field(default=8192, ge=2)
     max_episodes: int = Field(default=256, ge=1)  # in flight on one worker
     sandbox_retries: int = Field(default=2, ge=0)  # of one episode, since it was last saved
+    reward_seconds: float = Field(default=REWARD_SECONDS, gt=0)  # for one call of `score` or `rank`
+    checkpoint_ticks: int = Field(default=256, ge=1)  # decoding steps between a deterministic step's safe points
 
 
 @dataclass
@@ -31,16 +34,23 @@ class Runner:
     config: RolloutConfig
     sandboxes: Sandboxes
     deterministic: bool = False
+    separate: bool = False  # whether the engine has devices and weights of its own
 
-    def run(
+    def run(self, episodes: Sequence[Episode], temperature: float = 1.0, verify: bool = True) -> None:
+        """Play each episode to its end, in place. Raises if all are lost."""
+        self.play(episodes, temperature, verify)
+        require_scores(episodes)
+
+    def play(
         self,
         episodes: Sequence[Episode],
         temperature: float = 1.0,
         verify: bool = True,
         on_finish: Callable[[Episode], object] = lambda episode: None,
+        stop: Callable[[], bool] = lambda: False,
     ) -> None:
-        """Play each episode to its end, in place."""
+        """The same for a part of some larger work, until `stop()`."""
         with Scheduler(self, temperature, verify, on_finish) as scheduler:
             for episode in episodes:
                 scheduler.add(episode)
-            scheduler.play()
+            scheduler.play(stop)

@@ -11,26 +11,16 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
 from k3rl.engine import Request
-from k3rl.errors import RunError
-from k3rl.rollout.episode import Ending, Episode
+from k3rl.rollout.episode import Episode
+from k3rl.rollout.failures import Losses
 from k3rl.rollout.player import Player
+from k3rl.rollout.watchdog import Loop
 
 if TYPE_CHECKING:
     from k3rl.rollout.runner import Runner
 
-_MOST_LOST_IN_A_ROW = 8  # tasks, so that one bad task cannot stop a run
-_MOST_ROUNDS = 1000
-
-
-class _Loop(asyncio.SelectorEventLoop):
-    _ready: deque[asyncio.Handle]
-
-    async def catch_up(self) -> None:
-        """Run all that can run now. One call may take many rounds of the loop, and must not pay a token for each."""
-        for _ in range(_MOST_ROUNDS):
-            await asyncio.sleep(0)
-            if not self._ready:
-                return
+_HURRIED_SECONDS = 3
+_LOOK_SECONDS = 0.1  # between looks at `enough`, while every episode waits for its environment
 
 
 class Scheduler:
@@ -45,14 +35,13 @@ class Scheduler:
     ) -> None:
         self._runner, self._engine, self._temperature, self._on_finish = runner, runner.engine, temperature, on_finish
         self._verifiers = asyncio.Semaphore(os.cpu_count() or 1) if verify else None
-        self._events, self._keys = _Loop(), count()
+        self._events, self._keys = Loop(), count()
         self._loop = asyncio.Runner(loop_factory=lambda: self._events)
         self._waiting: deque[Player] = deque()
         self._live: dict[int, Player] = {}
         self._turns: dict[asyncio.Task[Request | None], Player] = {}  # in the environments' hands, oldest first
         self._paused: list[Player] = []  # in nobody's hands
-        self._lost: set[str] = set()  # tasks, since an episode last had a score
-        self._scored = 0  # since an episode was last added
+        self._losses = Losses()
 
     def __enter__(self) -> Self:
         return self
@@ -71,7 +60,6 @@ class Scheduler:
     def add(self, episode: Episode, saved: Path | None = None) -> None:
         """`saved` is the folder of an episode that goes on."""
         self._waiting.append(Player(next(self._keys), episode, saved, self._runner, self._temperature, self._verifiers))
-        self._scored = 0
 
     def play(self, enough: Callable[[], bool] = lambda: False, deadline: float = math.inf) -> bool:
         """Resume paused episodes, start others, and go on until `enough()` or the end of all.
@@ -87,9 +75,12 @@ class Scheduler:
         """
         self._loop.run(self._pause())
 
-    def save(self, folder_of: Callable[[Episode], Path]) -> None:
-        """Write each unfinished episode, once the calls that a snapshot cannot hold have ended."""
-        self._loop.run(self._save(folder_of))
+    def save(self, folder_of: Callable[[Episode], Path], hurry: Callable[[], bool] = lambda: False) -> None:
+        """Write each unfinished episode, once the calls that a snapshot cannot hold have ended.
+
+        With `hurry()`, such a call gets a few seconds, and then its episode is written as it was at its last save.
+        """
+        self._loop.run(self._save(folder_of, hurry))
 
     def _advance(self, player: Player) -> None:
         self._turns[asyncio.create_task(player.advance())] = player
@@ -110,7 +101,7 @@ class Scheduler:
             if self._turns and deterministic:
                 await asyncio.wait(self._turns)
             elif self._turns and not self._engine.busy:
-                await asyncio.wait(self._turns, timeout=min(left, 3600), return_when=asyncio.FIRST_COMPLETED)
+                await asyncio.wait(self._turns, timeout=min(left, _LOOK_SECONDS), return_when=asyncio.FIRST_COMPLETED)
             if self._turns:
                 await self._events.catch_up()
             for _, request in self._collect():
@@ -127,18 +118,9 @@ class Scheduler:
             if request := turn.result():
                 going_on.append((player, request))
             else:
-                self._finish(self._live.pop(player.key))
+                self._losses.note(self._live.pop(player.key).episode)
+                self._on_finish(player.episode)
         return going_on
-
-    def _finish(self, player: Player) -> None:
-        lost = player.episode.ending is Ending.LOST
-        self._lost, self._scored = self._lost | {player.episode.task.id} if lost else set(), self._scored + (not lost)
-        if len(self._lost) >= _MOST_LOST_IN_A_ROW or not (len(self) or self._scored):
-            episode = player.episode
-            raise RunError(
-                f"A sandbox or a service keeps failing on {episode.domain} task {episode.task.id}: {player.failure}"
-            )
-        self._on_finish(player.episode)
 
     def _recall(self) -> None:
         for completion in self._engine.abort():
@@ -156,19 +138,21 @@ class Scheduler:
                 player.journal.freeze()
             await asyncio.gather(*(player.journal.park() for player in resting))
 
-    async def _save(self, folder_of: Callable[[Episode], Path]) -> None:
+    async def _save(self, folder_of: Callable[[Episode], Path], hurry: Callable[[], bool]) -> None:
+        patience = time.monotonic() + _HURRIED_SECONDS
         while True:
             self._recall()
             for player in self._turns.values():  # at each round, because a retry brings a new journal
                 player.journal.freeze()
-            if not (busy := [turn for turn, player in self._turns.items() if not player.journal.can_save]):
+            busy = {turn: player for turn, player in self._turns.items() if not player.journal.can_save}
+            if not busy or (hurry() and time.monotonic() > patience):
                 break
             await asyncio.wait(busy, timeout=0.02)
         together = asyncio.Semaphore(os.cpu_count() or 1)
 
         async def save(player: Player) -> None:
             async with together:
-                await player.save(folder_of(player.episode))
+                await player.save(folder_of(player.episode), at_rest=player not in busy.values())
 
         await asyncio.gather(*map(save, (*self._live.values(), *self._waiting)))
 

@@ -1,93 +1,203 @@
-"""Checkpoints of a policy's training. Each is a numbered folder, whole once it has `progress.json`."""
+"""Checkpoints of training. Each is a numbered folder, whole once `progress.json` lists its files."""
 
 import asyncio
+import json
+import logging
 import shutil
 import time
-from collections.abc import Iterator
+import zlib
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
 from pydantic import Field
 
 import k3rl_sandbox
-from k3rl.errors import InputError, RunError
-from k3rl.files import read_json, write_json
+from k3rl.errors import InputError, RunError, Stopped
+from k3rl.files import make_folder, read_json, sync, write_json
 from k3rl.rollout.saved import SANDBOX
 from k3rl.settings import Settings
 from k3rl.team import SOLO, Team
 
+_log = logging.getLogger(__name__)
 FORMAT = 1
 EPISODES = "episodes"
 _PROGRESS = "progress.json"
+_NUMBERED = "[0-9]" * 8
 _LEAST_SECONDS_IN_A_STEP = 10
 
 
 class CheckpointConfig(Settings):
     seconds: float = Field(default=120, ge=0)  # between checkpoints; 0 saves after every step
+    keep: int = Field(default=2, ge=1)  # the newest of an unfinished job; a finished one keeps its last
 
 
 @dataclass(frozen=True)
 class Progress:
     step: int = 0  # steps finished
-    drawn: int = 0  # problems started
+    drawn: int = 0  # problems started, or SFT's segments used
     in_step: bool = False  # whether the next step's problems are among those
+    paused: int = 0  # episodes that the last step handed on
 
 
 def progress(checkpoint: Path) -> Progress:
-    stored = read_json(checkpoint / _PROGRESS)
-    if stored.pop("version", None) != FORMAT:
-        raise InputError(f"{checkpoint} was written by a newer k3rl. Upgrade k3rl to go on with it.")
-    return Progress(**stored)
+    return Progress(**read_json(checkpoint / _PROGRESS)["progress"])
+
+
+def _whole(folder: Path) -> list[Path]:
+    return sorted(file.parent for file in folder.glob(f"{_NUMBERED}/{_PROGRESS}"))
 
 
 def latest(folder: Path) -> Path | None:
-    return max((file.parent for file in folder.glob(f"*/{_PROGRESS}")), default=None)
+    """The newest that was written to its end. Only `recover` looks for damage."""
+    return max(_whole(folder), default=None)
 
 
-def prune(folder: Path, keep: Path | None = None) -> None:
-    """Delete the checkpoints in `folder`, with any snapshots that they hold on a server."""
+def _fingerprint(path: Path) -> list[int]:
+    """A file's size and CRC-32."""
+    size = crc = 0
+    with path.open("rb") as file:
+        while block := file.read(2**20):
+            size, crc = size + len(block), zlib.crc32(block, crc)
+    return [size, crc]
+
+
+def _sealed(stored: dict[str, Any]) -> dict[str, Any]:
+    return stored | {"crc": zlib.crc32(json.dumps(stored | {"crc": 0}, sort_keys=True).encode())}
+
+
+def _damage(checkpoint: Path) -> str | None:
+    try:
+        stored = read_json(checkpoint / _PROGRESS)
+    except InputError:
+        return f"{_PROGRESS} cannot be read"
+    if stored != _sealed(stored):
+        return f"{_PROGRESS} has changed"
+    if stored["version"] != FORMAT:
+        raise InputError(f"{checkpoint} was written by a newer k3rl. Upgrade k3rl to go on with it.")
+
+    def fault(name: str) -> str | None:
+        try:
+            return None if _fingerprint(checkpoint / name) == stored["files"][name] else f"{name} has changed"
+        except OSError as error:
+            return f"{name}: {error.strerror}"
+
+    with ThreadPoolExecutor(8) as pool:
+        return next(filter(None, pool.map(fault, stored["files"])), None)
+
+
+def recover(folder: Path) -> Path | None:
+    """The newest checkpoint whose files are all as they were written. Damaged ones are set aside on the way."""
+    for checkpoint in sorted(folder.glob(_NUMBERED), reverse=True):
+        earlier = any(other < checkpoint for other in _whole(folder))
+        outcome = "The job goes on from the one before." if earlier else "There is none before it, so the job restarts."
+        if not (checkpoint / _PROGRESS).exists():
+            _log.warning("The checkpoint %s is incomplete. %s", checkpoint, outcome)
+            _delete(checkpoint)
+        elif damage := _damage(checkpoint):
+            _log.warning("The checkpoint %s is damaged (%s). %s", checkpoint, damage, outcome)
+            checkpoint.rename(checkpoint.with_suffix(".damaged"))
+        else:
+            return checkpoint
+    return None
+
+
+def _delete(checkpoint: Path) -> None:
+    """With any snapshots that it holds on a server."""
 
     async def discard(snapshots: list[Path]) -> None:
         for snapshot in snapshots:
             await k3rl_sandbox.discard(snapshot)
 
-    for checkpoint in set(folder.glob("*")) - {keep}:
-        (checkpoint / _PROGRESS).unlink(missing_ok=True)
-        asyncio.run(discard(list(checkpoint.glob(f"{EPISODES}/*/{SANDBOX}"))))
-        shutil.rmtree(checkpoint, ignore_errors=True)
+    (checkpoint / _PROGRESS).unlink(missing_ok=True)
+    asyncio.run(discard(list(checkpoint.glob(f"{EPISODES}/*/{SANDBOX}"))))
+    shutil.rmtree(checkpoint, ignore_errors=True)
+
+
+def prune(folder: Path, keep: int, damaged_too: bool = False) -> None:
+    """Delete all but the newest `keep` whole checkpoints."""
+    for checkpoint in set(folder.glob("*" if damaged_too else _NUMBERED)) - set(_whole(folder)[-keep:]):
+        _delete(checkpoint)
 
 
 class Checkpoints:
-    """Every member of the team makes the same calls, and all can reach `folder`."""
+    """Every member of the team makes the same calls, and all can reach `folder`.
 
-    def __init__(self, folder: Path, config: CheckpointConfig, team: Team = SOLO) -> None:
-        self.folder, self._seconds, self._team, self._last = folder, config.seconds, team, time.monotonic()
+    `log` is a file whose rows must reach the disk before a checkpoint that follows them does.
+    """
 
-    def is_due(self) -> bool:
-        return any(self._team.gather([time.monotonic() - self._last >= self._seconds]))
+    def __init__(
+        self,
+        folder: Path,
+        config: CheckpointConfig,
+        team: Team = SOLO,
+        stop: Callable[[], bool] = lambda: False,
+        log: Path | None = None,
+    ) -> None:
+        self.folder, self.stop, self._config, self._team, self._log = folder, stop, config, team, log
+        self._last = time.monotonic()
 
-    @property
-    def deadline(self) -> float:
-        """When a step that is still playing should stop for a checkpoint."""
-        return self._last + max(self._seconds, _LEAST_SECONDS_IN_A_STEP)
+    def resume(self, read: Callable[[Path, Progress], None]) -> Progress:
+        """Have the latest checkpoint `read`, if there is one."""
+        if not (checkpoint := self._team.gather([latest(self.folder)])[0]):
+            return Progress()
+        read(checkpoint, reached := progress(checkpoint))
+        self._last = time.monotonic()
+        return reached
+
+    def is_pressing(self) -> bool:
+        """Whether this member should break off a step for a checkpoint."""
+        return self.stop() or time.monotonic() - self._last >= max(self._config.seconds, _LEAST_SECONDS_IN_A_STEP)
+
+    def offer(self, reached: Progress, write: Callable[[Path], None], last: bool = False) -> None:
+        """At a safe point: `write` a checkpoint if one is due, and raise `Stopped` if a member was asked to stop."""
+        own = self.stop(), time.monotonic() - self._last >= self._config.seconds
+        stopping, due = map(any, zip(*self._team.gather([own])))
+        if stopping or due or last:
+            self.save(reached, write)
+        if stopping and not last:
+            raise Stopped(f"The job has stopped, with a checkpoint after step {reached.step}.")
+
+    def save(self, reached: Progress, write: Callable[[Path], None]) -> None:
+        """Older checkpoints are deleted only when the new one is whole and on the disk."""
+        team, numbers = self._team, (int(path.stem) for path in self.folder.glob(f"{_NUMBERED}*"))
+        path = self.folder / f"{team.gather([max(numbers, default=0) + 1])[0]:08}"
+        with self._together(path):
+            if team.leads:
+                make_folder(path)
+        with self._together(path):
+            write(path)
+        entries, own = team.gather(sorted(path.rglob("*")) if team.leads else []), []
+        with self._together(path):
+            for entry in team.share([path, *entries]):
+                sync(entry)
+                own += [(str(entry.relative_to(path)), _fingerprint(entry))] if entry.is_file() else []
+        files = dict(team.gather(own))
+        with self._together(path):
+            if team.leads:
+                if self._log and self._log.exists():
+                    sync(self._log)
+                    sync(self._log.parent)
+                write_json(path / _PROGRESS, _sealed({"version": FORMAT, "progress": asdict(reached), "files": files}))
+        if team.leads:
+            prune(self.folder, self._config.keep)
+        self._last = time.monotonic()
 
     @contextmanager
-    def writing(self, reached: Progress) -> Iterator[Path]:
-        """Yield the new checkpoint's folder. The old one is deleted only when the new one is whole."""
-        previous = latest(self.folder)
-        path = self.folder / f"{int(previous.name) + 1 if previous else 1:08}"
+    def _together(self, path: Path) -> Iterator[None]:
+        """Ends once every member has ended it, and fails on all if it fails on one."""
+        failures = []
         try:
-            if self._team.leads:
-                prune(self.folder, previous)
-                path.mkdir(parents=True)
-            self._team.gather([None])
-            yield path
-            self._team.gather([None])
-            if self._team.leads:
-                write_json(path / _PROGRESS, {"version": FORMAT} | asdict(reached))
-                prune(self.folder, path)
+            yield
         except OSError as error:
-            raise RunError(f"The checkpoint {path} could not be written: {error}. The one before is kept.") from error
-        self._team.gather([None])
-        self._last = time.monotonic()
+            failures.append(str(error))
+        if failures := self._team.gather(failures):
+            if self._team.leads:
+                _delete(path)
+            raise RunError(
+                f"The checkpoint {path} could not be written: {failures[0]}. Earlier ones are kept, and the same "
+                "command goes on from the newest once there is room."
+            )

@@ -1,19 +1,22 @@
 """The one loop of RL and distillation. They differ only in how tokens get their advantage."""
 
-import math
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from itertools import count
+from pathlib import Path
 from statistics import fmean
+from typing import Any
 
 import torch
-from pydantic import Field
+from pydantic import Field, model_validator
 from torch import Tensor
 
 from k3rl.errors import RunError
 from k3rl.model.base import LanguageModel
 from k3rl.rollout import Ending, Episode, Group, PartialRollouts, Runner, Scheduler, scored
 from k3rl.team import SOLO, Team
-from k3rl.train import checkpoint, scoring
+from k3rl.train import scoring
 from k3rl.train.checkpoint import EPISODES, Checkpoints, Progress
 from k3rl.train.divergence import divergence
 from k3rl.train.objective import ObjectiveConfig, policy_objective
@@ -36,6 +39,16 @@ class PolicyConfig(TrainerConfig):
     skip_zero_advantage: bool = True
     max_divergence: float = Field(default=0.1, gt=0)  # KL of the trainer from the sampler, in nats a token
 
+    @model_validator(mode="before")
+    @classmethod
+    def _samples_the_whole_distribution(cls, given: Any) -> Any:
+        if isinstance(given, dict) and (name := next((n for n in ("top_p", "top_k") if n in given), None)):
+            raise ValueError(
+                f"cannot take {name}: training needs the log-probabilities of the whole distribution that was "
+                "sampled. Use temperature"
+            )
+        return given
+
 
 def sampled_segments(groups: list[Group]) -> list[Segment]:
     return [s for group in groups for episode in group for s in episode.trajectory.segments if s.logprobs]
@@ -55,58 +68,87 @@ def train_policy(
     """Train in place, from the latest checkpoint if there is one, yielding after each step.
 
     `problem(n)` gives the nth group, unplayed. `rank` sees complete groups first, and may mark episodes lost.
-    Episodes that are still in flight after the last step are dropped.
+    Every member calls `advantages` at every step, even with no groups.
     """
-    trainer, start, empty = Trainer(model, config, config.steps, team), Progress(), 0
-    with Scheduler(runner, config.temperature, verify) as scheduler:
+    trainer, engine, empty = Trainer(model, config, config.steps, team), runner.engine, 0
+    overlaps = runner.separate and not runner.deterministic and config.max_staleness > 0
+    gpu = torch.cuda.current_device() if torch.cuda.is_initialized() else -1  # which a new thread does not inherit
+    helper = ThreadPoolExecutor(1, initializer=torch.cuda.set_device, initargs=(gpu,))
+    with Scheduler(runner, config.temperature, verify) as scheduler, helper:
         rollouts = PartialRollouts(scheduler, problem, config.problems, config.samples, team)
 
-        def save(step: int, in_step: bool) -> None:
-            assert checkpoints
-            with checkpoints.writing(Progress(step, rollouts.drawn, in_step)) as folder:
-                trainer.save(folder)
-                rollouts.save(folder / EPISODES)
-
-        def deadline() -> float:
-            """A checkpoint inside a step makes the engine read its prompts again, which changes the rounding."""
-            return checkpoints.deadline if checkpoints and not runner.deterministic else math.inf
-
-        if checkpoints and (folder := checkpoint.latest(checkpoints.folder)):
-            start = checkpoint.progress(folder)
+        def read(folder: Path, reached: Progress) -> None:
             trainer.load(folder)
-            rollouts.load(folder / EPISODES, start.drawn)
-            runner.engine.weights_changed(start.step)
+            rollouts.load(folder / EPISODES, reached.drawn)
+            engine.weights_changed(reached.step)
 
+        def offer_checkpoint(step: int, in_step: bool) -> None:
+            def write(folder: Path) -> None:
+                trainer.save(folder)
+                rollouts.save(folder / EPISODES, hurry, last=step == config.steps)
+
+            if checkpoints:
+                checkpoints.offer(Progress(step, rollouts.drawn, in_step, paused), write, last=step == config.steps)
+
+        def hurry() -> bool:
+            return bool(checkpoints and checkpoints.stop()) and not runner.deterministic
+
+        def learn(step: int, groups: list[Group]) -> tuple[Metrics, Metrics]:
+            per_token, judged = advantages(step, groups)
+            return judged, _update(trainer, step, sampled_segments(groups), per_token, config)
+
+        start = checkpoints.resume(read) if checkpoints else Progress()
+        in_step, paused = start.in_step, start.paused
         for step in range(start.step, config.steps):
             started, resumed = time.perf_counter(), sum(episode.begun for episode in scheduler.unfinished)
-            if not (step == start.step and start.in_step):
+            if in_step:  # some have begun or ended since
+                resumed = paused if team.leads else 0
+            else:
                 rollouts.top_up()
-            while not all(team.gather([rollouts.play(config.pause_at, deadline())])):
-                save(step, in_step=True)
-            scheduler.pause()
-            runner.engine.sleep()
+            while not all(team.gather([rollouts.play(config.pause_at, _next_safe_point(runner, checkpoints))])):
+                if runner.deterministic:  # as after a restart, whether or not a checkpoint is written
+                    scheduler.pause()
+                    engine.weights_changed(step)
+                offer_checkpoint(step, in_step=True)
+            if not (in_step := overlaps and step + 1 < config.steps):
+                scheduler.pause()
+                if not runner.separate:
+                    engine.sleep()
             played, finished = time.perf_counter(), rollouts.take_complete()
 
             rank(finished)
             groups = list(filter(None, map(scored, finished)))
-            per_token, judged = advantages(step, groups) if groups else ([], {})
-            updated = _update(trainer, step, sampled_segments(groups), per_token, config)
-            runner.engine.weights_changed(step + 1)
+            if in_step:  # the next step's episodes play on the old weights. Only the helper talks to the team meanwhile
+                rollouts.top_up()
+                scheduler.play((learning := helper.submit(learn, step, groups)).done)
+                judged, updated = learning.result()
+                scheduler.pause()
+            else:
+                judged, updated = learn(step, groups)
+            engine.weights_changed(step + 1)
 
             outcomes = team.gather([_outcome(episode, verify) | judged for group in groups for episode in group])
             if (empty := 0 if outcomes else empty + 1) == _MOST_EMPTY_STEPS:
                 raise RunError(f"Every episode of {empty} steps in a row was lost. See the warnings above.")
             names = dict.fromkeys(name for outcome in outcomes for name in outcome)
             counts = team.gather([_counts(finished, scheduler) | {"resumed": resumed}])
+            paused = int(sum(own["paused"] for own in counts))
             yield (
                 {"step": step + 1}
                 | {name: fmean(outcome[name] for outcome in outcomes if name in outcome) for name in names}
-                | {name: sum(count[name] for count in counts) for name in counts[0]}
+                | {name: sum(own[name] for own in counts) for name in counts[0]}
                 | updated
                 | {"rollout_seconds": played - started, "update_seconds": time.perf_counter() - played}
             )
-            if checkpoints and step + 1 < config.steps and checkpoints.is_due():
-                save(step + 1, in_step=False)
+            offer_checkpoint(step + 1, in_step)
+
+
+def _next_safe_point(runner: Runner, checkpoints: Checkpoints | None) -> Callable[[], bool]:
+    """When to break off a step. That changes the rounding, so a deterministic run goes by ticks, not by the clock."""
+    if runner.deterministic:
+        ticks = count()
+        return lambda: next(ticks) >= runner.config.checkpoint_ticks
+    return checkpoints.is_pressing if checkpoints else lambda: False
 
 
 def _outcome(episode: Episode, verified: bool) -> Metrics:
@@ -130,7 +172,7 @@ def _counts(finished: list[Group], scheduler: Scheduler) -> Metrics:
 def _update(
     trainer: Trainer, step: int, sampled: list[Segment], advantages: list[Tensor], config: PolicyConfig
 ) -> Metrics:
-    team, device = trainer.team, trainer.model.device
+    team = trainer.team
     recent = [segment.since(step - config.max_staleness) for segment in sampled]
     pairs = [(s, gains[len(gains) - len(s.logprobs) :]) for s, gains in zip(recent, advantages) if s.logprobs]
     has_gain = [bool(gains.any()) or not config.skip_zero_advantage for _, gains in pairs]
@@ -144,6 +186,7 @@ def _update(
         gains = torch.cat([torch.empty(0), *(gains for _, gains in useful)])
 
         def loss(logprobs: Tensor, at: slice) -> Tensor:
+            device = logprobs.device
             return -policy_objective(logprobs, sampler[at].to(device), gains[at].to(device), config.objective)
 
         current, metrics = trainer.update(step, chosen, loss, tokens, config.temperature)

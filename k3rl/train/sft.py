@@ -1,14 +1,16 @@
 """Supervised fine-tuning: cross-entropy on the assistant's tokens."""
 
-import random
+import time
 from collections.abc import Iterator, Sequence
-from itertools import count
+from itertools import count, islice
 
 from pydantic import Field
 
+from k3rl.data.shelf import shuffled
 from k3rl.model.base import LanguageModel
 from k3rl.seeds import derive
 from k3rl.team import SOLO, Team
+from k3rl.train.checkpoint import Checkpoints, Progress
 from k3rl.train.trainer import Metrics, Trainer, TrainerConfig
 from k3rl.trajectory import Segment
 
@@ -18,12 +20,12 @@ class SftConfig(TrainerConfig):
     batch_tokens: int = Field(default=2048, ge=1)
 
 
-def _batches(data: Sequence[Segment], tokens: int, seed: int) -> Iterator[list[Segment]]:
-    """Batches of at least `tokens` tokens, from epoch after shuffled epoch."""
-    batch, size = [], 0
-    for epoch in count():
-        for segment in random.Random(derive(seed, epoch)).sample(data, len(data)):
-            batch.append(segment)
+def _batches(data: Sequence[Segment], tokens: int, seed: int, drawn: int) -> Iterator[list[Segment]]:
+    """Batches of at least `tokens` tokens, from epoch after shuffled epoch, leaving out the first `drawn` segments."""
+    batch, size, (first, place) = [], 0, divmod(drawn, len(data))
+    for epoch in count(first):
+        for index in islice(shuffled(range(len(data)), derive(seed, epoch)), place if epoch == first else 0, None):
+            batch.append(segment := data[index])
             size += len(segment.tokens)
             if size >= tokens:
                 yield batch
@@ -38,13 +40,22 @@ def _balanced_share(batch: list[Segment], team: Team) -> list[Segment]:
 
 
 def train_sft(
-    model: LanguageModel, data: Sequence[Segment], config: SftConfig, seed: int, team: Team = SOLO
+    model: LanguageModel,
+    data: Sequence[Segment],
+    config: SftConfig,
+    seed: int,
+    team: Team = SOLO,
+    checkpoints: Checkpoints | None = None,
 ) -> Iterator[Metrics]:
-    """Train in place, yielding after each step."""
+    """Train in place, from the latest checkpoint if there is one, yielding after each step."""
     if not data:
         raise ValueError("SFT needs at least one segment")
     trainer = Trainer(model, config, config.steps, team)
-    for step, batch in zip(range(config.steps), _batches(data, config.batch_tokens, seed)):
-        loss_tokens = sum(segment.loss_tokens for segment in batch)
+    done = checkpoints.resume(lambda folder, _: trainer.load(folder)) if checkpoints else Progress()
+    for step, batch in zip(range(done.step, config.steps), _batches(data, config.batch_tokens, seed, done.drawn)):
+        started, loss_tokens = time.perf_counter(), sum(segment.loss_tokens for segment in batch)
         _, metrics = trainer.update(step, _balanced_share(batch, team), lambda logprobs, _: -logprobs, loss_tokens)
-        yield {"step": step + 1} | metrics | {"tokens": sum(len(segment.tokens) for segment in batch)}
+        tokens, done = sum(len(segment.tokens) for segment in batch), Progress(step + 1, done.drawn + len(batch))
+        yield {"step": step + 1} | metrics | {"tokens": tokens, "update_seconds": time.perf_counter() - started}
+        if checkpoints:
+            checkpoints.offer(done, trainer.save, last=done.step == config.steps)

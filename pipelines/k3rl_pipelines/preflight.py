@@ -1,8 +1,7 @@
 """Everything that can be refused before a run starts."""
 
 import asyncio
-import hashlib
-import json
+import contextlib
 import logging
 import re
 from pathlib import Path
@@ -19,29 +18,33 @@ from k3rl.model.k3 import K3Model, release
 from k3rl.model.locate import is_k3, locate_base
 from k3rl.model.shards import Shards
 from k3rl_envs.math import Math
-from k3rl_envs.registry import load_source
+from k3rl_envs.registry import load_source, source_file
+from k3rl_pipelines import digests
+from k3rl_pipelines.changes import CODE
 from k3rl_pipelines.recipe import Recipe
 from k3rl_sandbox import SandboxConfig, Sandboxes, SandboxUnavailable
 
 _log = logging.getLogger(__name__)
-_OPTION_PATH = re.compile(r"domains\..+\.options\.(\w+_)?path")
+_OPTION_PATH = re.compile(r"domains\..+\.options\.(?!repos_)(\w+_)?path")
 
 
 def identity(recipe: Recipe) -> dict[str, Any]:
-    """The settings that a resumed run must share. A data file counts by its content, not its name."""
+    """The settings that a resumed run must share. Data and the model count by their content, not their names."""
     settings = recipe.flat()
-    contents: dict[str, object] = {f"data.{name}": read_problems(path) for name, path in recipe.data if path}
+    contents = {f"data.{name}": digests.of_rows(read_problems(path)) for name, path in recipe.data if path}
     if path := recipe.synth.extra_path:
-        contents["synth.extra_path"] = [conversation.to_json() for conversation in read_conversations(path)]
-    files = {key: Path(value) for key, value in settings.items() if _OPTION_PATH.fullmatch(key) and value}
-    contents |= {key: _file_digest(path) for key, path in files.items() if path.is_file()}
-    digests = {key: hashlib.sha256(json.dumps(content).encode()).hexdigest() for key, content in contents.items()}
-    return settings | {key: f"content {digest[:16]}" for key, digest in digests.items()}
-
-
-def _file_digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+        contents["synth.extra_path"] = digests.of_rows(c.to_json() for c in read_conversations(path))
+    if recipe.model.path:
+        contents["model.path"] = digests.of_model(recipe.model.path)
+    for key, value in settings.items():
+        texts = [text for text in (value if isinstance(value, list) else [value]) if isinstance(text, str)]
+        for text in texts if key.startswith("domains.") else ():
+            with contextlib.suppress(OSError, ValueError):  # it names no file
+                if file := source_file(text):
+                    contents[f"{CODE}{file}"] = digests.of_path(file)
+                elif _OPTION_PATH.fullmatch(key):
+                    contents[key] = digests.of_path(Path(text))
+    return settings | contents
 
 
 def check_sandbox(config: SandboxConfig, environment: Environment | None = None) -> None:
@@ -85,8 +88,6 @@ def check_environments(recipe: Recipe) -> list[Environment]:
 
 def check_model(recipe: Recipe) -> None:
     """Downloads the model if need be, so that the workers do not race to."""
-    if recipe.placement.device == "cuda" and torch.cuda.device_count() < recipe.placement.workers:
-        raise InputError(f"Each of placement.workers needs a GPU, but there are {torch.cuda.device_count()}.")
     if recipe.model.path is None:
         assert recipe.model.k3
         with torch.device("meta"):

@@ -8,6 +8,7 @@ from k3rl.chat import Message, load_chat
 from k3rl.errors import InputError, suggest
 from k3rl.process import available_cores, tune_process
 from k3rl.rollout import Episode, Scheduler
+from k3rl.rollout.failures import require_scores
 from k3rl.rollout.partial import saved_episodes
 from k3rl.rollout.saved import SANDBOX, SavedEpisode
 from k3rl.train import checkpoint
@@ -22,7 +23,7 @@ def _saved(run: RunDirectory) -> dict[str, Path]:
     """Each episode's folder, by the name JOB/PROBLEM.SAMPLE."""
     found: dict[str, Path] = {}
     for job in all_jobs(run.recipe()):
-        if latest := checkpoint.latest(run.checkpoints(job.name)):
+        if not run.is_done(job.name) and (latest := checkpoint.latest(run.checkpoints(job.name))):
             found |= {f"{job.name}/{p.name}": p for p in saved_episodes(latest / checkpoint.EPISODES).values()}
     return found
 
@@ -80,6 +81,7 @@ def resume_rollout(run: RunDirectory, name: str) -> dict[str, Any]:
         with Scheduler(runner, (recipe.distill if job == "distill" else recipe.rl).temperature) as scheduler:
             scheduler.add(episode, folder)
             scheduler.play()
+        require_scores([episode])
         return _row(name, episode, "") | {"score": episode.score} | _in_full(run, episode)
     raise InputError(f"{name} has finished ({episode.ending}). `k3rl rollouts show` prints it.")
 

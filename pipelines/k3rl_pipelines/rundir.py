@@ -1,18 +1,19 @@
 """The run directory, which is the truth about a run. A job is finished once its `done.json` exists."""
 
 import fcntl
-import json
-import shutil
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from k3rl.errors import InputError
-from k3rl.files import read_json, write_json, write_lines
+from k3rl.files import explaining_a_full_disk, make_folder, read_json, remove, whole_rows, write_json
+from k3rl.secrets import hide
 from k3rl.train import checkpoint
+from k3rl_pipelines import changes
 from k3rl_pipelines.recipe import Recipe
-from k3rl_pipelines.stages import folders_shaped_by
+from k3rl_pipelines.stages import all_jobs, folders_shaped_by
 
 FORMAT = 1
 
@@ -41,9 +42,11 @@ class RunDirectory:
     def metrics_file(self, job: str) -> Path:
         return self.path / job / "metrics.jsonl"
 
-    def metrics(self, job: str) -> list[dict[str, float]]:
-        lines = path.read_text().splitlines(keepends=True) if (path := self.metrics_file(job)).exists() else []
-        return [json.loads(line) for line in lines if line.endswith("\n")]
+    def played(self, job: str) -> Path:
+        return self.path / job / "played"
+
+    def metrics(self, job: str) -> Iterator[dict[str, float]]:
+        return (row for row, _ in whole_rows(self.metrics_file(job)))
 
     def is_done(self, job: str) -> bool:
         return (self.path / job / "done.json").exists()
@@ -51,44 +54,44 @@ class RunDirectory:
     def result(self, job: str) -> dict[str, Any]:
         return read_json(self.path / job / "done.json")
 
+    def has_work(self, job: str) -> bool:
+        return self.is_done(job) or bool(checkpoint.latest(self.checkpoints(job))) or any(self.played(job).glob("*"))
+
     def rewind(self, job: str) -> int:
-        """Remove what an interrupted attempt at `job` left after its last checkpoint. Returns the steps kept."""
-        if not (latest := checkpoint.latest(self.checkpoints(job))):
-            checkpoint.prune(self.checkpoints(job))
-            shutil.rmtree(self.path / job, ignore_errors=True)
-            (self.path / job).mkdir(parents=True)
-            return 0
-        steps = checkpoint.progress(latest).step
-        write_lines(self.metrics_file(job), [row for row in self.metrics(job) if row["step"] <= steps])
+        """Remove what an interrupted attempt at `job` left after its last sound checkpoint. Returns the steps kept.
+
+        It writes nothing, so it also works on a full disk.
+        """
+        folder, metrics = self.path / job, self.metrics_file(job)
+        make_folder(folder)
+        sound = checkpoint.recover(self.checkpoints(job))
+        for path in {*folder.iterdir(), *folder.parent.glob(f".{folder.name}.*")}:
+            if path not in (metrics, self.checkpoints(job), self.played(job)):
+                remove(path)
+        steps = checkpoint.progress(sound).step if sound else 0
+        if metrics.exists():
+            os.truncate(metrics, max((end for row, end in whole_rows(metrics) if row["step"] <= steps), default=0))
         return steps
 
     def finish(self, job: str, result: dict[str, Any]) -> None:
-        write_json(self.path / job / "done.json", result)
-        checkpoint.prune(self.checkpoints(job))
-        shutil.rmtree(self.checkpoints(job), ignore_errors=True)
+        """The last checkpoint stays, so that the job can go on for more steps."""
+        checkpoint.prune(self.checkpoints(job), keep=1, damaged_too=True)
+        with explaining_a_full_disk(self.path):
+            write_json(self.path / job / "done.json", result)
+        remove(self.played(job))
 
-    def check(self, settings: dict[str, Any]) -> None:
-        """Refuse a folder that is not a run, or whose finished jobs or checkpoints came from other settings."""
+    def check(self, settings: dict[str, Any]) -> list[str]:
+        """Refuse a folder that is not a run, or whose work came from other settings.
+
+        Returns the stages whose step count has been raised, which `open` will reopen.
+        """
         if not (self.path / "run.json").exists():
             if self.path.is_file() or any(not file.name.startswith(".") for file in self.path.glob("*")):
                 raise InputError(f"{self.path} is not empty and is not a k3rl run. Choose another --out.")
-            return
-        stored, marks = self._manifest(), ("**/done.json", "**/checkpoints/*/progress.json")
-        finished = [f for f in folders_shaped_by("seed") if any(any((self.path / f).glob(mark)) for mark in marks)]
-        changes, stale = [], set()
-        # A key that only one side has is new in this release, unless it belongs to a domain or a section.
-        for key in sorted(stored["settings"].keys() | settings.keys()):
-            before, now = stored["settings"].get(key), settings.get(key)
-            is_new = key not in stored["settings"] and not key.startswith(("domains.", "model."))
-            if before != now and not is_new and (hit := set(folders_shaped_by(key)) & set(finished)):
-                changes.append(f"  {key}: {before} -> {now}")
-                stale |= hit
-        if changes:
-            folders = ", ".join(stage for stage in finished if stage in stale)
-            raise InputError(
-                f"{self.path} holds stages that were run with other settings:\n" + "\n".join(changes) + "\n"
-                f"Undo the change, choose another --out, or delete these folders in it to redo them: {folders}."
-            )
+            return []
+        marks = "**/done.json", "**/checkpoints/*/progress.json", "**/played/*"
+        worked = [f for f in folders_shaped_by("seed") if any(any((self.path / f).glob(mark)) for mark in marks)]
+        return changes.raised_stages(self.path, self._manifest()["settings"], hide(settings), worked)
 
     @contextmanager
     def open(self, recipe: Recipe, settings: dict[str, Any]) -> Iterator[None]:
@@ -104,8 +107,22 @@ class RunDirectory:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
                 raise InputError(f"Another k3rl is running in {self.path}. Stop it, or choose another --out.") from None
-            manifest = self.path / "run.json"
-            wanted = {"version": FORMAT, "recipe": recipe.model_dump(mode="json"), "settings": settings}
-            if not manifest.exists() or read_json(manifest) != wanted:
-                write_json(manifest, wanted)
+            with explaining_a_full_disk(self.path):
+                self._adopt(recipe, settings)
             yield
+
+    def _adopt(self, recipe: Recipe, settings: dict[str, Any]) -> None:
+        manifest, raised = self.path / "run.json", self.check(settings)  # again, now that no other process can write
+        stored = self._manifest() if manifest.exists() else {"settings": {}}
+        wanted = {"version": FORMAT} | hide({"recipe": recipe.model_dump(mode="json"), "settings": settings})
+        unfinished = [job for job in all_jobs(recipe) if not self.is_done(job.name) and self.has_work(job.name)]
+        for job in unfinished:  # whose checkpoints or episodes would be mixed with those of a new model
+            if gone := [need for need in job.needs if not self.has_work(need)]:
+                raise InputError(f"{self.path / job.name} was made from {gone[0]}, which is gone. Delete it too.")
+        if changes.code_was_edited(stored["settings"], wanted["settings"]):
+            for job in unfinished:
+                remove(self.played(job.name))
+        for stage in raised:
+            changes.reopen(self.path, stage, recipe)
+        if stored != wanted:
+            write_json(manifest, wanted)

@@ -12,7 +12,8 @@ STAGES = ("synth", "sft", "budgets", "rl", "distill", "eval", "export")
 _PREPARED_BY = {"sft": "synth", "rl": "budgets"}
 #: Settings that change how a run is carried out, not what it means.
 _FREE: tuple[str, ...] = ("placement.", "tracking.", "engine.", "sandbox.", "checkpoint.", "deterministic")
-_FREE += ("parallel.", "ray.", "rollout.max_episodes", "rollout.sandbox_retries")
+_FREE += ("parallel.", "ray.", "rollout.max_episodes", "rollout.sandbox_retries", "code.")
+_FREE += ("rollout.reward_seconds", "rollout.checkpoint_ticks")
 #: The stage whose models each part of the evaluation measures.
 _EVALUATED = {"eval/sft": "sft", "eval/experts": "rl", "eval/student": "distill"}
 
@@ -48,7 +49,7 @@ def all_jobs(recipe: Recipe) -> list[Job]:
         *(Job(f"eval/sft/{domain}", ("sft",)) for domain in domains),
         *(Job(f"eval/experts/{domain}", (f"rl/{domain}/{EFFORTS[-1]}",)) for domain in domains),
         *(Job(f"eval/student/{domain}", ("distill",)) for domain in domains),
-        Job("export", ("distill",)),
+        Job("export", ("distill",), team=recipe.parallel.shard),
     ]
 
 

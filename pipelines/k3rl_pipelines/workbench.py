@@ -86,6 +86,10 @@ class Workbench:
         spread(model := self.open(path, masters=masters))
         return model
 
+    def open_to_sample(self, path: str | Path) -> LanguageModel:
+        """Whole on each member, unless the recipe shards it. Every member calls this."""
+        return self.open_parallel(path) if self.recipe.parallel.shard and self.team.size > 1 else self.open(path)
+
     def open_to_train(self, path: str | Path, adapter: bool) -> LanguageModel:
         """With `adapter`, only an adapter trains: the one in `path`, or a new one over the model there."""
         if not (adapter and (config := self.recipe.model.lora)):

@@ -1,13 +1,14 @@
 """Reasoning effort: each problem's base budget, and the reward of a trajectory that overspends."""
 
-from collections.abc import Callable
+from collections.abc import Iterable, Iterator
+from itertools import groupby
 from statistics import fmean
 from typing import NamedTuple
 
 from pydantic import Field
 
 from k3rl.env import Environment, Task
-from k3rl.rollout import Episode, Runner, scored
+from k3rl.rollout import Episode, scored
 from k3rl.seeds import derive
 from k3rl.settings import Settings
 
@@ -39,29 +40,15 @@ def annealed_multiplier(step: int, steps: int, start: float, end: float, share: 
     return start + (end - start) * min(1.0, (step + 1) / max(1.0, share * steps))
 
 
-def measure_budgets(
-    runner: Runner,
-    domain: str,
-    config: BudgetConfig,
-    seed: int,
-    on_finish: Callable[[Episode], object] = lambda episode: None,
-) -> list[Budgeted]:
+def budget_episodes(environment: Environment, domain: str, config: BudgetConfig, seed: int) -> Iterator[Episode]:
+    for n, task in enumerate(environment.training_tasks(config.problems, derive("budgets", seed, domain))):
+        for k in range(config.samples):
+            yield Episode(domain, task, "max", derive("budgets", seed, domain, n, k), derive(seed, n))
+
+
+def measure_budgets(environment: Environment, played: Iterable[Episode]) -> Iterator[Budgeted]:
     """b0 is the longest of the cold-start model's samples at max effort. A mean could be 0."""
-    environment = runner.environments[domain]
-    tasks = environment.training_tasks(config.problems, derive("budgets", seed, domain))
-    groups = [
-        [
-            Episode(domain, task, "max", derive("budgets", seed, domain, n, k), derive(seed, n))
-            for k in range(config.samples)
-        ]
-        for n, task in enumerate(tasks)
-    ]
-    runner.run([episode for group in groups for episode in group], verify=False, on_finish=on_finish)
-    return [
-        Budgeted(
-            group[0].task,
-            max(1, *(tokens_spent(episode, environment) for episode in group)),
-            fmean(episode.trajectory.generated_tokens for episode in group),
-        )
-        for group in filter(None, map(scored, groups))
-    ]
+    for _, attempts in groupby(played, lambda episode: episode.group):
+        if group := scored(attempts):
+            base = max(1, *(tokens_spent(episode, environment) for episode in group))
+            yield Budgeted(group[0].task, base, fmean(episode.trajectory.generated_tokens for episode in group))

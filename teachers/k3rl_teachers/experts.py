@@ -5,8 +5,8 @@ import logging
 import math
 import random
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from dataclasses import dataclass, field
+from functools import cached_property, lru_cache, partial
 from statistics import fmean
 from typing import Self
 
@@ -16,11 +16,13 @@ from torch import Tensor
 
 from k3rl.chat import EFFORTS, Effort
 from k3rl.env import Environment
-from k3rl.errors import Outage, RunError
+from k3rl.errors import BadReward, Outage
 from k3rl.model.base import LanguageModel
-from k3rl.rollout import Ending, Episode, Group, Runner
+from k3rl.rollout import Ending, Episode, Group, Runner, watchdog
+from k3rl.rollout.failures import REWARD_SECONDS, Losses, lose, rewarding
 from k3rl.seeds import derive
 from k3rl.settings import Settings
+from k3rl.team import SOLO, Team
 from k3rl.train.checkpoint import Checkpoints
 from k3rl.train.objective import group_advantages
 from k3rl.train.policy import PolicyConfig, sampled_segments, train_policy
@@ -66,11 +68,14 @@ class Expert:
     pool: Sequence[Budgeted]
     config: RlConfig
     seed: int
+    _losses: Losses = field(default_factory=Losses)  # of `rank`
 
-    def train(self, model: LanguageModel, runner: Runner, checkpoints: Checkpoints | None = None) -> Iterator[Metrics]:
-        warned = False
+    def train(
+        self, model: LanguageModel, runner: Runner, checkpoints: Checkpoints | None = None, team: Team = SOLO
+    ) -> Iterator[Metrics]:
+        warned, rank = not team.leads, partial(self.rank, seconds=runner.config.reward_seconds)
         for metrics in train_policy(
-            model, runner, self.problem, self.advantages, self.config, checkpoints=checkpoints, rank=self.rank
+            model, runner, self.problem, self.advantages, self.config, team, checkpoints=checkpoints, rank=rank
         ):
             if metrics.get("over_budget", 0) > 0.95 and not warned:
                 warned = True
@@ -98,26 +103,32 @@ class Expert:
     def _budgets(self) -> dict[str, Budgeted]:
         return {problem.task.id: problem for problem in self.pool}
 
-    def rank(self, groups: list[Group]) -> None:
+    def rank(self, groups: list[Group], seconds: float = REWARD_SECONDS) -> None:
         """Let the environment compare each group's answers. Those that it gives no reward are lost."""
 
         async def rank_one(answered: Group) -> None:
             task, attempts = answered[0].task, [episode.attempt() for episode in answered]
+            environment = self.environment.for_task(task)
             try:
-                rewards = await self.environment.for_task(task).rank(task, attempts, self._budgets[task.id].usual)
-            except Outage as error:
-                _log.warning("%s: a group is left out, because it could not be ranked: %s", self.domain, error)
-                rewards = [None] * len(answered)
-            if len(rewards) != len(answered) or not all(r is None or math.isfinite(r) for r in rewards):
-                raise RunError(f"{self.domain}: `rank` gave {rewards} for the {len(answered)} attempts at {task.id}.")
-            for episode, reward in zip(answered, rewards):
-                episode.ranked, episode.ending = reward, Ending.LOST if reward is None else episode.ending
+                async with rewarding(name := f"{type(environment).__name__}.rank", seconds):
+                    given = await environment.rank(task, attempts, self._budgets[task.id].usual)
+                    rewards = [None if reward is None else float(reward) for reward in given]
+                if len(rewards) != len(answered) or not all(r is None or math.isfinite(r) for r in rewards):
+                    raise BadReward(f"{name} gave {rewards} for {len(answered)} attempts.")
+            except (Outage, BadReward) as error:
+                lose(answered, f"it could not be ranked: {error}")
+            else:
+                for episode, reward in zip(answered, rewards):
+                    episode.ranked, episode.ending = reward, Ending.LOST if reward is None else episode.ending
+            for episode in answered:
+                if episode.ranked is not None or episode.failure:  # to drop an attempt is no failure
+                    self._losses.note(episode)
 
         async def rank_all() -> None:
             answered = ([episode for episode in group if episode.ending is Ending.ANSWERED] for group in groups)
             await asyncio.gather(*map(rank_one, filter(None, answered)))
 
-        asyncio.run(rank_all())
+        watchdog.run(rank_all())
 
     def rewards(self, step: int, group: Group) -> list[float]:
         base = self._budgets[group[0].task.id].base
@@ -125,6 +136,8 @@ class Expert:
         return [budgeted_reward(e.reward, n, base, self.multiplier(step)) for e, n in zip(group, spent)]
 
     def advantages(self, step: int, groups: list[Group]) -> tuple[list[Tensor], Metrics]:
+        if not groups:
+            return [], {}
         rewards = [self.rewards(step, group) for group in groups]
         per_token = [
             torch.full((segment.loss_tokens,), advantage)

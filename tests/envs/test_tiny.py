@@ -15,7 +15,7 @@ families = pytest.mark.parametrize("name", GENERATED)
 
 
 def played(environment, count):
-    episodes = plan_episodes(environment, "d", count, seed=0)
+    episodes = list(plan_episodes(environment, "d", count, seed=0))
     play_demonstrations(environment, episodes, Sandboxes())
     return episodes
 

@@ -15,8 +15,12 @@ import psutil
 import pytest
 import torch
 import transformers
+from typer.testing import CliRunner
 
 import k3rl
+from k3rl.errors import InputError
+from k3rl.train import checkpoint
+from k3rl_pipelines.cli import app
 from k3rl_pipelines.recipe_file import load_recipe
 from k3rl_pipelines.rundir import RunDirectory
 from k3rl_pipelines.stages import all_jobs
@@ -34,6 +38,13 @@ def cli(*arguments, code=0, **options):
     return done
 
 
+def here(*arguments):
+    """The command's output, from this process, which spares importing torch."""
+    result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+    assert result.exit_code == 0, result.output
+    return result.stdout
+
+
 def stamps(folder):
     return {path: path.stat().st_mtime_ns for path in folder.rglob("[!.]*") if path.is_file()}
 
@@ -42,7 +53,8 @@ def has_paused_episodes(out, family):
     """Leaves the workers stopped if a checkpoint holds a paused episode with a sandbox."""
 
     def found():
-        return any(any(whole.parent.glob("episodes/*/sandbox")) for whole in out.glob("rl/*/*/*/*/progress.json"))
+        newest = filter(None, map(checkpoint.latest, out.glob("rl/*/*/checkpoints")))
+        return any(any(folder.glob("episodes/*/sandbox")) for folder in newest)
 
     time.sleep(0.01)
     with contextlib.suppress(FileNotFoundError):
@@ -62,7 +74,8 @@ def has_paused_episodes(out, family):
 def smoke(tmp_path_factory):
     """`smoke`, killed with paused episodes and then run again. Also what it had finished, and what was seen then."""
     out = tmp_path_factory.mktemp("smoke") / "run"
-    first = psutil.Popen([*COMMAND, "run", "smoke", "--out", out], stderr=subprocess.PIPE, text=True, env=ENVIRONMENT)
+    command = [*COMMAND, "run", "smoke", "--out", out, "checkpoint.seconds=0.5"]
+    first = psutil.Popen(command, stderr=subprocess.PIPE, text=True, env=ENVIRONMENT)
     assert any(line.startswith("budgets/") for line in first.stderr)
     family = [first, *first.children(recursive=True)]
     while not has_paused_episodes(out, family):
@@ -121,21 +134,24 @@ def test_finished_work_is_never_done_again(smoke):
     out, _, before_the_kill, _ = smoke
     assert stamps(out / "sft") == before_the_kill
     finished = stamps(out)
-    assert "general/max" in cli("run", "smoke", "--out", out).stdout and stamps(out) == finished
+    assert "general/max" in here("run", "smoke", "--out", out) and stamps(out) == finished
 
 
 def test_paused_episodes_can_be_inspected_and_continued_and_the_run_goes_on_from_them(smoke):
     out, killed, again = smoke[0], smoke[3]["killed"], smoke[3]["again"]
-    before, rows = stamps(killed), json.loads(cli("rollouts", "list", killed, "--json").stdout)
+    before, rows = stamps(killed), json.loads(here("rollouts", "list", killed, "--json"))
     paused = next(row for row in rows if row["sandbox"])
-    assert "[user]\nsum " in cli("rollouts", "show", killed, paused["id"]).stdout
+    assert "[user]\nsum " in here("rollouts", "show", killed, paused["id"])
     ended = json.loads(cli("rollouts", "resume", killed, paused["id"], "--json").stdout)
     assert ended["state"] in ("answered", "truncated", "malformed") and ended["tokens"] > paused["tokens"]
     assert ended["versions"][-1] == 1 and stamps(killed) == before
     job = paused["id"].rpartition("/")[0]
-    assert re.search(rf"{job} +goes on after step 1", again.stderr) and not list(out.rglob("checkpoints"))
+    assert (
+        re.search(rf"{job} +goes on after step 1", again.stderr)
+        and len(list((out / job / "checkpoints").iterdir())) == 1
+    )
     first, second = RunDirectory(out).metrics(job)
-    assert first == RunDirectory(killed).metrics(job)[0] and second["resumed"] == first["paused"] > 0
+    assert first == next(RunDirectory(killed).metrics(job)) and second["resumed"] == first["paused"] > 0
 
 
 def test_sandbox_check_keeps_the_contract():
@@ -145,7 +161,8 @@ def test_sandbox_check_keeps_the_contract():
 
 def test_results_of_a_deleted_stage_are_not_mixed_with_new_ones(smoke, tmp_path):
     shutil.rmtree(shutil.copytree(smoke[0], tmp_path / "run") / "rl/agent/max")
-    assert "high was made from rl/agent/max" in cli("run", "smoke", "--out", tmp_path / "run", code=2).stderr
+    with pytest.raises(InputError, match="high was made from rl/agent/max"):
+        here("run", "smoke", "--out", tmp_path / "run")
 
 
 def test_ray_stays_on_loopback_without_the_server_that_reports_home(smoke):
@@ -179,26 +196,26 @@ def test_eval_scores_an_export(smoke):
     assert cell == smoke[1]["eval"]["student"]["general/low"]
 
 
-def test_the_readmes_environment_trains_the_same_way_twice(tmp_path):
+def test_the_readmes_environment_trains(tmp_path):
     readme = (Path(__file__).parents[2] / "README.md").read_text()
     (tmp_path / "reverse.py").write_text(re.search(r"```python\n(.*?)```", readme, re.DOTALL)[1])
     (tmp_path / "reverse.yaml").write_text(re.search(r"```yaml\n(.*?)```", readme, re.DOTALL)[1])
-    short = [
-        "sft.steps=30",
-        "sft.batch_tokens=500",
-        "synth.tasks=20",
-        "budgets.problems=2",
-        "rl.steps=1",
-        "distill.steps=2",
-    ]
-    for out in "ab":
-        settings = *short, "deterministic=true", "tracking.enabled=false"
-        cli("run", "reverse.yaml", "--out", out, "--until", "distill", *settings, cwd=tmp_path)
-    torch.testing.assert_close(*(stored_tensors(tmp_path / out / "distill/model") for out in "ab"), rtol=0, atol=0)
-    assert not (tmp_path / "a/eval").exists()
+    short = "sft.steps=2 sft.batch_tokens=200 synth.tasks=20 budgets.problems=2 rl.steps=1 distill.steps=1"
+    short += " distill.problems=3 rollout.max_tokens=8 placement.workers=1 tracking.enabled=false"
+    cli("run", "reverse.yaml", "--out", "run", "--until", "distill", *short.split(), cwd=tmp_path)
+    assert stored_tensors(tmp_path / "run/distill/model") and not (tmp_path / "run/eval").exists()
 
 
-@pytest.mark.parametrize("lora", [[], ["model.lora=null"]], ids=["lora", "full"])
+def test_a_deterministic_run_that_is_killed_ends_as_an_undisturbed_one():
+    benchmark = Path(__file__).parents[2] / "benchmarks/kills.py"
+    lean = "placement.workers=1 tracking.enabled=false sft.steps=30 rl.steps=3 distill.steps=3 eval.tasks=2"
+    done = subprocess.run([sys.executable, benchmark, "--kills", "3", *lean.split()], capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr[-3000:]
+    result = json.loads(done.stdout)
+    assert len(result["kills"]) == 3 and result["compared"] > 20 and result["updated"] and result["paused"]
+
+
+@pytest.mark.parametrize("lora", [[], pytest.param(["model.lora=null"], marks=pytest.mark.slow)], ids=["lora", "full"])
 def test_math_runs_every_job_on_a_hugging_face_model(smollm, tmp_path, lora):
     from k3rl_pipelines.jobs import Worker
 
@@ -235,7 +252,6 @@ def test_math_runs_every_job_on_a_hugging_face_model(smollm, tmp_path, lora):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["run", "tiny", "rl.stepz=1"], "Did you mean 'rl.steps'"),
         (["run", "math", "data.train=absent.jsonl", "data.eval=absent.jsonl"], "absent.jsonl: No such file"),
         (["run", "tiny", "model.path=./absent"], "is not a folder"),
         (["rollouts", "list", "."], "is not a k3rl run"),
@@ -243,9 +259,16 @@ def test_math_runs_every_job_on_a_hugging_face_model(smollm, tmp_path, lora):
         (["run", "tiny", "--only", "distill"], "distill needs rl/"),
     ],
 )
-def test_bad_input_exits_2_before_anything_starts(tmp_path, arguments, message):
-    done = cli(*arguments, code=2, cwd=tmp_path)
-    assert message in done.stderr and "Traceback" not in done.stderr and not list(tmp_path.iterdir())
+def test_bad_input_is_refused_before_anything_starts(tmp_path, monkeypatch, arguments, message):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(InputError, match=re.escape(message)):
+        here(*arguments)
+    assert not list(tmp_path.iterdir())
+
+
+def test_bad_input_exits_2_without_a_traceback(tmp_path):
+    done = cli("run", "tiny", "rl.stepz=1", code=2, cwd=tmp_path)
+    assert "Did you mean 'rl.steps'" in done.stderr and "Traceback" not in done.stderr and not list(tmp_path.iterdir())
 
 
 def test_without_bubblewrap_a_run_says_how_to_install_it(tmp_path):
@@ -253,8 +276,9 @@ def test_without_bubblewrap_a_run_says_how_to_install_it(tmp_path):
     assert "apt-get install bubblewrap" in done.stderr and not list(tmp_path.iterdir())
 
 
-def test_plan_runs_nothing(tmp_path):
-    plan = json.loads(cli("run", "tiny", "--plan", "--json", cwd=tmp_path).stdout)
+def test_plan_runs_nothing(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    plan = json.loads(here("run", "tiny", "--plan", "--json"))
     assert plan["stages"]["rl"]["jobs"] == 9 and plan["memory_bytes"]["weights"] == 4 * plan["parameters"]
     assert not list(tmp_path.iterdir())
 

@@ -106,8 +106,7 @@ def test_only_changes_that_shaped_a_finished_stage_are_refused(tmp_path):
 def test_a_checkpoint_binds_the_settings_and_the_sft_models_evaluation_outlasts_rl(tmp_path):
     run = finished_through_sft(tmp_path, identity(load_recipe("tiny")))
     run.finish("eval/sft/agent", {})
-    with Checkpoints(run.checkpoints("rl/agent/max"), CheckpointConfig()).writing(Progress(1)):
-        pass
+    Checkpoints(run.checkpoints("rl/agent/max"), CheckpointConfig()).save(Progress(1), lambda folder: None)
     run.check(identity(load_recipe("tiny", ["checkpoint.seconds=1", "distill.steps=1"])))
     with pytest.raises(InputError, match=r"redo them: rl\.$"):
         run.check(identity(load_recipe("tiny", ["rl.steps=5"])))

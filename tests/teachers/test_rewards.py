@@ -13,7 +13,14 @@ from k3rl.rollout import RolloutConfig, Runner
 from k3rl.train import scoring
 from k3rl.trajectory import Segment
 from k3rl_sandbox import Sandboxes
-from k3rl_teachers.budgets import BudgetConfig, Budgeted, annealed_multiplier, budgeted_reward, measure_budgets
+from k3rl_teachers.budgets import (
+    BudgetConfig,
+    Budgeted,
+    annealed_multiplier,
+    budget_episodes,
+    budgeted_reward,
+    measure_budgets,
+)
 from k3rl_teachers.distill import DistillConfig, distillation_reward, train_student
 from k3rl_teachers.experts import Expert, RlConfig
 from k3rl_teachers.pool import TeacherPool
@@ -52,7 +59,8 @@ def test_the_base_budget_is_the_longest_sample_in_the_tokens_that_count(agentic,
     environment = SayYes()
     environment.agentic = agentic
     runner = scripted_runner(lambda request: say("yes", [4, 9, 0][request.key]), {"d": environment})
-    assert [b for _, b, _ in measure_budgets(runner, "d", BudgetConfig(problems=1, samples=3), 0)] == [base]
+    runner.run(episodes := list(budget_episodes(environment, "d", BudgetConfig(problems=1, samples=3), 0)))
+    assert [b for _, b, _ in measure_budgets(environment, episodes)] == [base]
 
 
 def test_an_experts_advantages_include_its_budget():
@@ -72,7 +80,9 @@ def test_each_epoch_visits_every_problem_once():
 
 
 def test_when_all_are_over_budget_the_run_warns_and_the_weights_stay(caplog):
-    expert = Expert("d", "max", SayYes(), [Budgeted(Task("?"), 1)], RlConfig(steps=2, problems=1, samples=2), 0)
+    expert = Expert(
+        "d", "max", SayYes(), [Budgeted(Task("?"), 1)], RlConfig(steps=2, problems=1, samples=2, max_divergence=10), 0
+    )
     model = small_model(vocab_size=260)
     with caplog.at_level(logging.WARNING):
         steps = list(expert.train(model, scripted_runner(lambda _: say("yes", 5), {"d": SayYes()})))
@@ -165,11 +175,11 @@ def test_an_environment_can_rank_a_group_and_what_it_cannot_rank_is_never_a_rewa
             return [None if a.reply.content == "garbled" else a.tokens / usual_tokens for a in attempts]
 
     replies, pool = [say("a", 0), say("garbled", 0), say("b", 10)], [Budgeted(Task(p), 99, 20) for p in ("up", "down")]
-    expert = Expert("d", "max", Ranked(), pool, RlConfig(steps=1, problems=2, samples=3), 0)
+    expert = Expert("d", "max", Ranked(), pool, RlConfig(steps=1, problems=2, samples=3, max_divergence=10), 0)
     runner = scripted_runner(lambda request: replies[request.key % 3], {"d": Ranked()})
     (step,) = expert.train(small_model(vocab_size=260), runner)
     assert (step["episodes"], step["lost"]) == (2, 4) and "the judge is down" in caplog.text
     assert step["reward"] == pytest.approx((len(replies[0]) + len(replies[2])) / 2 / 20)
-    expert = Expert("d", "max", Ranked(), pool[1:], RlConfig(steps=9, problems=1, samples=2), 0)
+    expert = Expert("d", "max", Ranked(), pool[1:], RlConfig(steps=9, problems=1, samples=2, max_divergence=10), 0)
     with pytest.raises(RunError, match="3 steps in a row"):
         list(expert.train(small_model(vocab_size=260), runner))

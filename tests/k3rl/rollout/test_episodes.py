@@ -182,12 +182,3 @@ def test_half_a_character_in_a_tools_result_does_not_stop_the_episode():
             return [Message("tool", f"{m.content} \ud800", tool="add") for m in await super().step(state, reply)]
 
     assert play(call_then_answer, Garbled()).conversation.messages[2].content == "total 2 ?"
-
-
-def test_a_reward_of_nan_stops_the_run_and_names_the_task():
-    class Broken(Counter):
-        async def score(self, state, reply):
-            return float("nan")
-
-    with pytest.raises(RunError, match=Task("Reach 2.").id):
-        play(call_then_answer, Broken())

@@ -2,7 +2,9 @@
 
 import copy
 import random
-from itertools import islice
+import threading
+from dataclasses import replace
+from itertools import count
 
 import pytest
 import torch
@@ -12,10 +14,11 @@ from hypothesis import strategies as st
 from k3rl import Environment, Message, Task
 from k3rl.chat import Reply
 from k3rl.engine import BuiltinEngine, EngineConfig
-from k3rl.errors import InputError, RunError
+from k3rl.errors import Stopped
 from k3rl.model import lora
 from k3rl.optim.optimizer import OptimizerConfig
 from k3rl.rollout import Episode, RolloutConfig, Runner, Scheduler
+from k3rl.rollout.partial import saved_episodes
 from k3rl.train import checkpoint
 from k3rl.train.checkpoint import CheckpointConfig, Checkpoints, Progress
 from k3rl.train.policy import PolicyConfig, sampled_segments, train_policy
@@ -54,16 +57,16 @@ class Turns(Environment):
         return state.data["total"] % 2
 
 
-def runner_for(model):
-    engine = BuiltinEngine(model, EngineConfig())
-    return Runner(engine, Chat(), {"d": Turns()}, RolloutConfig(max_tokens=40), Sandboxes(), deterministic=True)
+def runner_for(model, ticks=256, **changes):
+    engine, config = BuiltinEngine(model, EngineConfig()), RolloutConfig(max_tokens=40, checkpoint_ticks=ticks)
+    return replace(Runner(engine, Chat(), {"d": Turns()}, config, Sandboxes(), deterministic=True), **changes)
 
 
 def problem(n):
     return [Episode("d", Task(str(n)), "max", 10 * n + k) for k in range(3)]
 
 
-def training(model, seen=None, checkpoints=None, **changes):
+def training(model, seen=None, checkpoints=None, runner=None, **changes):
     """`seen` gets each step's groups, and the weights that were sampling."""
 
     def advantages(step, groups):
@@ -73,7 +76,7 @@ def training(model, seen=None, checkpoints=None, **changes):
 
     chosen = {"steps": 6, "problems": 4, "samples": 3, "pause_at": 0.4, "optimizer": OptimizerConfig(lr=1e-2)}
     config = PolicyConfig(**chosen | changes)
-    return train_policy(model, runner_for(model), problem, advantages, config, checkpoints=checkpoints)
+    return train_policy(model, runner or runner_for(model), problem, advantages, config, checkpoints=checkpoints)
 
 
 def oracle_logprobs(model, segment):
@@ -163,64 +166,90 @@ def test_distillation_rewards_older_tokens_against_the_present_student():
         trained.clear()
 
 
+def without_times(rows):
+    return [{name: value for name, value in row.items() if "seconds" not in name} for row in rows]
+
+
+def stopping_after(calls):
+    asked = count()
+    return lambda: next(asked) >= calls
+
+
 @pytest.mark.parametrize("adapter", [False, True], ids=["full", "lora"])
-def test_training_that_stops_at_every_checkpoint_ends_with_the_same_weights(tmp_path, adapter):
+def test_a_deterministic_run_that_is_stopped_again_and_again_ends_with_the_same_weights(tmp_path, adapter):
     def fresh():
         model = small_model()
         if adapter:
             lora.add_adapter(model, 2, 4, 0)
-        return model
+        return model, runner_for(model, ticks=5)
 
-    def comparable(rows):
-        return [{name: value for name, value in row.items() if "seconds" not in name} for row in rows]
-
-    expected, rows = list(training(undisturbed := fresh())), []
-    while len(rows) < 6:
-        steps = training(model := fresh(), checkpoints=Checkpoints(tmp_path, CheckpointConfig(seconds=0)))
-        done = list(islice(steps, 2))  # the second step's checkpoint is never written
-        steps.close()
-        rows += done if done[-1]["step"] == 6 else done[:1]
-        assert len(list(tmp_path.iterdir())) == 1
-    assert comparable(rows) == comparable(expected)
+    (undisturbed, runner), rows, stops, rng = fresh(), [], [], random.Random(0)
+    expected = list(training(undisturbed, runner=runner, steps=4))
+    while len(rows) < 4:
+        model, runner = fresh()
+        checkpoints = Checkpoints(tmp_path, CheckpointConfig(), stop=stopping_after(rng.randrange(2)))
+        try:
+            for row in training(model, checkpoints=checkpoints, runner=runner, steps=4):
+                rows += [row]
+        except Stopped:
+            stops.append(checkpoint.progress(checkpoint.recover(tmp_path)))
+    assert {stop.in_step for stop in stops} == {False, True} and any(stop.paused for stop in stops)
+    assert without_times(rows) == without_times(expected)
     torch.testing.assert_close(model.state_dict(), undisturbed.state_dict(), rtol=0, atol=0)
 
 
-def test_a_long_step_is_saved_on_the_way_and_goes_on_without_new_problems(tmp_path):
-    class Hurried(Checkpoints):
-        calls = 0
+def test_a_stop_does_not_wait_for_the_step_and_no_problem_is_skipped_or_repeated(tmp_path):
+    def train(stop, steps):
+        runner = runner_for(model := small_model(), deterministic=False)
+        checkpoints = Checkpoints(tmp_path, CheckpointConfig(), stop=stop)
+        return list(training(model, seen, checkpoints, runner, steps=steps))
 
-        @property
-        def deadline(self):
-            self.calls += 1
-            if self.calls > 1:
-                raise KeyboardInterrupt
-            return 0
-
-    def train(checkpoints):
-        model, config = small_model(), PolicyConfig(steps=1, problems=2, samples=3)
-        runner = runner_for(model)
-        runner.deterministic = False
-
-        def advantages(step, groups):
-            prompts.extend(group[0].task.prompt for group in groups)
-            return [torch.zeros(s.loss_tokens) for s in sampled_segments(groups)], {}
-
-        return list(train_policy(model, runner, problem, advantages, config, checkpoints=checkpoints))
-
-    prompts = []
-    with pytest.raises(KeyboardInterrupt):
-        train(Hurried(tmp_path, CheckpointConfig()))
-    assert checkpoint.progress(checkpoint.latest(tmp_path)) == Progress(step=0, drawn=2, in_step=True)
-    assert train(Checkpoints(tmp_path, CheckpointConfig()))[0]["episodes"] == 6 and prompts == ["0", "1"]
+    seen = []
+    with pytest.raises(Stopped):
+        train(stopping_after(3), 2)
+    assert checkpoint.progress(checkpoint.latest(tmp_path)) == Progress(0, 4, in_step=True) and not seen
+    assert train(lambda: False, 2)[-1]["paused"] > 0
+    assert [row["step"] for row in train(lambda: False, 4)] == [3, 4]  # the step count is raised
+    last = checkpoint.latest(tmp_path)
+    trained = [int(group[0].task.prompt) for groups, _ in seen for group in groups]
+    waiting = {number for number, _ in saved_episodes(last / checkpoint.EPISODES)}
+    assert sorted([*trained, *waiting]) == list(range(checkpoint.progress(last).drawn))
 
 
-def test_a_checkpoint_that_fails_leaves_the_one_before_and_a_damaged_one_is_named(tmp_path):
-    checkpoints = Checkpoints(tmp_path, CheckpointConfig(seconds=0))
-    list(training(small_model(), checkpoints=checkpoints, steps=2))
-    with pytest.raises(RunError, match="No space left"), checkpoints.writing(Progress(2)):
-        raise OSError(28, "No space left on device")
-    latest = checkpoint.latest(tmp_path)
-    assert checkpoint.progress(latest).step == 1
-    (latest / "trainer/__0_0.distcp").write_bytes(b"cut")
-    with pytest.raises(InputError, match=r"trainer is damaged"):
-        next(training(small_model(), checkpoints=checkpoints))
+@pytest.mark.parametrize(("max_staleness", "overlaps"), [(1, True), (0, False)])
+def test_a_separate_engine_generates_during_the_update_within_the_staleness_bound(max_staleness, overlaps):
+    model, sampler, decoded, seen = small_model(), small_model(), [threading.Event() for _ in range(3)], []
+
+    class Separate(BuiltinEngine):
+        def step(self):
+            completions = super().step()
+            for completion in completions:
+                decoded[completion.key // 12].set()
+            return completions
+
+        def weights_changed(self, version):
+            sampler.load_state_dict(model.state_dict())
+            super().weights_changed(version)
+
+    def advantages(step, groups):
+        if overlaps and step < 2:  # the update cannot end unless the next step's tokens are decoded meanwhile
+            assert decoded[step + 1].wait(60)
+        seen.append((groups, copy.deepcopy(model)))
+        return [torch.full((s.loss_tokens,), 1.0) for s in sampled_segments(groups)], {}
+
+    runner = runner_for(model, engine=Separate(sampler, EngineConfig()), deterministic=False, separate=True)
+    config = PolicyConfig(steps=3, problems=4, samples=3, max_staleness=max_staleness, optimizer={"lr": 1e-2})
+    assert not any(row["stale_tokens"] for row in train_policy(model, runner, problem, advantages, config))
+    for step, (groups, _) in enumerate(seen):
+        assert [int(group[0].task.prompt) for group in groups] == list(range(4 * step, 4 * step + 4))
+        for segment in sampled_segments(groups)[:3]:
+            assert segment.versions[0] == max(0, step - overlaps)
+            by_version = {version: oracle_logprobs(seen[version][1], segment) for version in set(segment.versions)}
+            expected = torch.stack([by_version[version][n] for n, version in enumerate(segment.versions)])
+            assert_close(torch.tensor(segment.logprobs), expected)
+
+
+@pytest.mark.parametrize("name", ["top_p", "top_k"])
+def test_truncated_sampling_is_refused_with_the_reason(name):
+    with pytest.raises(ValueError, match=f"cannot take {name}.*whole distribution"):
+        PolicyConfig(**{name: 1})

@@ -189,6 +189,26 @@ def test_a_call_that_no_snapshot_can_hold_runs_on_through_a_pause():
     assert episode.success
 
 
+def test_a_hurried_save_does_not_wait_for_a_call_but_keeps_the_save_before(tmp_path, monkeypatch):
+    class Stuck(Log):
+        async def step(self, state, reply):
+            if self.calls:
+                self.slow = True
+                await asyncio.Event().wait()
+            return await super().step(state, reply)
+
+    monkeypatch.setattr("k3rl.rollout.scheduler._HURRIED_SECONDS", 0)
+    with scheduler_for(environment := Stuck(), "bubblewrap") as scheduler:
+        scheduler.add(new_episode())
+        play_until(scheduler, lambda: environment.calls)
+        scheduler.save(lambda _: tmp_path / "first")
+        play_until(scheduler, lambda: environment.slow)
+        scheduler.save(lambda _: tmp_path / "second", hurry=lambda: True)
+    assert SavedEpisode.read(tmp_path / "second") == SavedEpisode.read(tmp_path / "first")
+    assert finish(second := Log(), "bubblewrap", tmp_path / "second").success and second.calls == 2
+
+
+@pytest.mark.slow(but=["bubblewrap"])
 def test_an_episode_that_is_killed_on_the_way_ends_as_an_undisturbed_one(backend):
     benchmark = Path(__file__).parents[3] / "benchmarks/long_episode.py"
     command = [sys.executable, benchmark, "--backend", backend, "--calls", "16", "--kills", "2"]

@@ -1,0 +1,92 @@
+"""What a change of settings means for the work that a run directory holds."""
+
+import logging
+import os
+import shutil
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+from k3rl.errors import InputError
+from k3rl.files import make_folder, sync
+from k3rl.train import checkpoint
+from k3rl_pipelines.recipe import Recipe
+from k3rl_pipelines.stages import STAGES, all_jobs, folders_shaped_by
+
+_log = logging.getLogger(__name__)
+_STEP_COUNTS = ("sft.steps", "rl.steps", "distill.steps")
+CODE = "code."  # the prefix of the digests of users' Python files
+
+
+def raised_stages(run: Path, before: dict[str, Any], now: dict[str, Any], worked: Collection[str]) -> list[str]:
+    """The stages among the `worked` folders that go on for more steps. Any other change that shaped one is refused."""
+    raised = [key for key in _STEP_COUNTS if key in before and key in now and now[key] > before[key]]
+    stages, left = [], set(worked)
+    for key in raised:
+        stage, *later = folders_shaped_by(key)
+        if stage in left:
+            stages.append(stage)
+            left -= set(later)
+    changes, stale = [], set()
+    for key in sorted((before.keys() | now.keys()) - set(raised)):
+        # A key that only one side has is new in this release, unless it belongs to a domain or a section.
+        is_new = key not in before and not key.startswith(("domains.", "model."))
+        if before.get(key) != now.get(key) and not is_new and (hit := left.intersection(folders_shaped_by(key))):
+            changes.append(f"  {key}: {before.get(key)} -> {now.get(key)}")
+            stale |= hit
+    if changes:
+        folders = ", ".join(folder for folder in worked if folder in stale)
+        raise InputError(
+            f"{run} holds stages that were run with other settings:\n" + "\n".join(changes) + "\n"
+            f"Undo the change, choose another --out, or delete these folders in it to redo them: {folders}."
+        )
+    return stages
+
+
+def code_was_edited(before: dict[str, Any], now: dict[str, Any]) -> bool:
+    """That gets a warning and is not refused, since it is how a broken reward is mended."""
+    edited = [key.removeprefix(CODE) for key in now if key.startswith(CODE) and before.get(key, now[key]) != now[key]]
+    if edited:
+        _log.warning(
+            "%s has been edited. Finished jobs and checkpoints are kept; for a clean run, choose another --out.",
+            ", ".join(edited),
+        )
+    return bool(edited)
+
+
+def _link(source: str, target: str) -> None:
+    try:
+        os.link(source, target)
+    except OSError:
+        shutil.copy2(source, target)
+
+
+def reopen(run: Path, stage: str, recipe: Recipe) -> None:
+    """Let `stage` go on from its last checkpoints. What was made from the shorter one moves to `superseded/`.
+
+    The last results move first, so a crash on the way leaves a run that is only less finished.
+    """
+    number = 1 + max((int(path.name) for path in run.glob("superseded/*") if path.name.isdigit()), default=0)
+    aside = run / "superseded" / str(number)
+    jobs = [run / job.name for job in reversed(all_jobs(recipe)) if job.stage == stage]
+    jobs = [job for job in jobs if (job / "done.json").exists()]
+    moving = [run / "report.json", run / "plots"] if jobs else []
+    moving += [run / folder for folder in sorted(folders_shaped_by(f"{stage}.steps")[1:], key=_latest_first)]
+    for job in jobs:
+        if not checkpoint.latest(job / "checkpoints"):
+            _log.warning("%s has no checkpoint, so it is trained again from its start.", job)
+        moving += [job / "done.json", *(set(job.iterdir()) - {job / "checkpoints", job / "metrics.jsonl"})]
+    for path in filter(Path.exists, moving):
+        make_folder((target := aside / path.relative_to(run)).parent)
+        path.rename(target)
+        sync(path.parent)
+    for metrics in filter(Path.exists, (job / "metrics.jsonl" for job in jobs)):
+        shutil.copy(metrics, aside / metrics.relative_to(run))
+    if aside.exists():
+        if recipe.model.lora and stage != "sft":  # they name their base by a relative path
+            shutil.copytree(run / "sft/model", aside / "sft/model", copy_function=_link)
+        _log.warning("%s goes on for more steps. What was made from the shorter %s is now in %s.", stage, stage, aside)
+
+
+def _latest_first(folder: str) -> int:
+    return -STAGES.index(folder.split("/")[0])
