@@ -1,21 +1,29 @@
-"""How far the process's peak memory passes the model's own size while a K3 checkpoint loads and saves.
+"""How far the process's peak memory passes the model's own size while a K3 checkpoint loads and saves,
+in one process and sharded over several.
 
 python benchmarks/checkpoint_memory.py    (Linux only)
 """
 
 import dataclasses
+import os
 import re
 import tempfile
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
+from k3rl.model import pieces
 from k3rl.model.k3 import K3Model
 from k3rl.model.store import load_model, save_model
+from k3rl.parallel.config import ParallelConfig
+from k3rl.parallel.spread import parallelize
+from k3rl.team import Team
 from k3rl_pipelines.recipe_file import load_recipe
 
 SHARD_MIB = 64
@@ -39,19 +47,30 @@ def make(folder: Path) -> None:
     save_model(model, folder / "in")
 
 
-def measure(folder: Path) -> str:
-    with torch.device("meta"):  # its first use imports a part of torch, which is not the checkpoint's cost
-        K3Model(load_recipe("tiny").model.k3).to_empty(device="cpu")
-    model, loading = growth_mib(lambda: load_model(folder / "in"))  # in FP32, so both directions convert
-    own = sum(x.nbytes for x in model.state_dict().values()) / 2**20
+def measure(folder: Path, team: Team) -> tuple[float, float, float]:
+    """This rank's part of the model, and its peaks beyond that."""
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    dist.init_process_group("gloo", f"file://{folder}/meeting{team.size}", world_size=team.size, rank=team.rank)
+    spread = partial(parallelize, config=ParallelConfig(shard=True), team=team, device=torch.device("cpu"))
+    shard = spread if team.size > 1 else None
+    with torch.device("meta"):  # a first use imports parts of torch, which is not the checkpoint's cost
+        small = K3Model(load_recipe("tiny").model.k3)
+    spread(small) if shard else small.to_empty(device="cpu")
+    model, loading = growth_mib(lambda: load_model(folder / "in", shard=shard))  # in FP32: both directions convert
+    own = sum(pieces.local(x).nbytes for x in model.state_dict().values()) / 2**20
     _, saving = growth_mib(lambda: save_model(model, folder / "out"))
-    return f"model {own:.0f} MiB, shards {SHARD_MIB} MiB; beyond it: loading {loading - own:.0f}, saving {saving:.0f}"
+    dist.destroy_process_group()
+    return own, loading - own, saving
 
 
 if __name__ == "__main__":
     with (
         tempfile.TemporaryDirectory() as name,
-        ProcessPoolExecutor(1, get_context("spawn"), max_tasks_per_child=1) as pool,
+        ProcessPoolExecutor(4, get_context("spawn"), max_tasks_per_child=1) as pool,
     ):
         pool.submit(make, Path(name)).result()
-        print(pool.submit(measure, Path(name)).result())
+        for size in 1, 4:
+            ranks = pool.map(partial(measure, Path(name)), [Team(rank, size) for rank in range(size)])
+            own, loading, saving = map(max, zip(*ranks))
+            print(f"{size} ranks, shards {SHARD_MIB} MiB: each holds {own:.0f} MiB", end="; ")
+            print(f"beyond it: loading {loading:.0f}, saving {saving:.0f}")

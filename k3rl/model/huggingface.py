@@ -117,7 +117,7 @@ def _refuse_misfits(shards: Shards, missing: Iterable[str], mismatched: Iterable
 def _outline(config: Any, dtype: torch.dtype, trust_remote_code: bool) -> Any:
     """The model with its weights on the meta device. Its buffers, which are computed and not stored, are real."""
 
-    def to_meta(_: nn.Module, __: str, weight: nn.Parameter) -> nn.Parameter:
+    def to_meta(_: nn.Module, __: str, weight: nn.Parameter) -> Any:
         return weight if weight.is_meta else nn.Parameter(weight.to("meta"), weight.requires_grad)
 
     with nn.modules.module.register_module_parameter_registration_hook(to_meta):
