@@ -4,6 +4,7 @@ import random
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from functools import cached_property
+from itertools import islice
 from typing import Literal
 
 from k3rl.chat.messages import Effort, Message
@@ -52,15 +53,19 @@ class Environment(ABC):
                 misses = 0
                 yield task
 
-    def training_tasks(self, count: int, seed: int) -> list[Task]:
-        """Exactly `count` tasks, going round again in a new order if there are fewer."""
-        tasks: list[Task] = []
-        while (missing := count - len(tasks)) > 0:
-            epoch = [task for _, task in zip(range(missing), self.tasks("train", derive(seed, len(tasks))))]
-            if not epoch:
+    def training_stream(self, seed: int) -> Iterator[Task]:
+        """Without end, going round again in a new order."""
+        given = 0
+        while True:
+            before = given
+            for task in self.tasks("train", derive(seed, given)):
+                given += 1
+                yield task
+            if given == before:
                 raise InputError(f"{type(self).__name__} has no training tasks.")
-            tasks += epoch
-        return tasks
+
+    def training_tasks(self, count: int, seed: int) -> list[Task]:
+        return list(islice(self.training_stream(seed), count))
 
     def demonstrate(self, task: Task, effort: Effort, rng: random.Random) -> Sequence[Message] | None:
         """The assistant's turns in a solution, for SFT. With None, the starting model's own attempts are used.

@@ -24,12 +24,19 @@ class Mixture(Environment):
         """In proportion to the weights, until a part runs out; the others then go on."""
         return self._interleave({name: part.tasks(split, seed) for name, (part, _) in self.parts.items()})
 
+    def training_stream(self, seed: int) -> Iterator[Task]:
+        """A small part goes round again, so the proportions hold."""
+        stream = self._interleave({n: part.training_stream(derive(seed, n)) for n, (part, _) in self.parts.items()})
+        rng = random.Random(seed)
+        while block := list(islice(stream, 2 * len(self.parts) + 3)):
+            yield from rng.sample(block, len(block))  # or a part could fall in step with the efforts, which take turns
+
     def training_tasks(self, count: int, seed: int) -> list[Task]:
-        """A small part goes round again, so the proportions hold for any count."""
+        """In proportion for any count."""
         blanks = self._interleave({name: repeat(Task("")) for name in self.parts})
         order = [task.source for task in islice(blanks, count)]
-        random.Random(seed).shuffle(order)  # or a part could fall in step with the efforts, which take turns
-        own = {n: iter(part.training_tasks(order.count(n), derive(seed, n))) for n, (part, _) in self.parts.items()}
+        random.Random(seed).shuffle(order)
+        own = {n: part.training_stream(derive(seed, n)) for n, (part, _) in self.parts.items()}
         return [replace(next(own[name]), source=name) for name in order]
 
     def _interleave(self, streams: dict[str, Iterator[Task]]) -> Iterator[Task]:

@@ -12,6 +12,7 @@ from typing import Annotated
 import typer
 
 from k3rl.errors import InputError, RunError
+from k3rl.secrets import scrub
 from k3rl_pipelines import cli_data, cli_env, cli_rollouts, cli_sandbox, cli_serve
 from k3rl_pipelines.cli_options import BackendName, EffortName, EnvOptions, Json, SandboxOption, word
 
@@ -32,7 +33,7 @@ def run(
     overrides: Annotated[
         list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Such as rl.steps=10.")
     ] = None,
-    out: Annotated[Path | None, typer.Option(help="The run directory; runs/RECIPE by default.")] = None,
+    out: Annotated[str | None, typer.Option(help="The run directory or its URL; runs/RECIPE by default.")] = None,
     until: Annotated[str | None, typer.Option(metavar="STAGE", help="Stop after this stage.")] = None,
     only: Annotated[str | None, typer.Option(metavar="STAGE", help="Run just this stage.")] = None,
     plan: Annotated[bool, typer.Option("--plan", help="Print stages, placement and memory; run nothing.")] = False,
@@ -41,6 +42,7 @@ def run(
     """Run a recipe. The same command again goes on where it stopped."""
     from rich.console import Console
 
+    from k3rl_pipelines.mirror import working_folder
     from k3rl_pipelines.plan import format_plan, make_plan
     from k3rl_pipelines.recipe_file import load_recipe
     from k3rl_pipelines.report import results_table
@@ -49,9 +51,10 @@ def run(
     from k3rl_pipelines.stages import chosen_stages
 
     stages, settings = chosen_stages(until, only), load_recipe(recipe, overrides or [])
-    out = out or Path("runs") / Path(recipe).stem
+    out = out or f"runs/{Path(recipe).stem}"
+    folder = working_folder(out, settings.placement)
     if plan:
-        planned = make_plan(settings, RunDirectory(out), stages)
+        planned = make_plan(settings, RunDirectory(folder), stages)
         print(json.dumps(planned) if as_json else format_plan(planned))
         return
     with redirect_stdout(sys.stderr):
@@ -62,10 +65,10 @@ def run(
     if report["eval"]["sft"]:
         Console().print(results_table(report))
     for label, name in ("Report", "report.json"), ("Plots", "plots"), ("Model", "export"):
-        if (out / name).exists():
-            print(f"{label + ':':<8}{out / name}")
-    if (out / "mlflow.db").exists():
-        print(f"MLflow: mlflow ui --backend-store-uri sqlite:///{out / 'mlflow.db'}")
+        if (folder / name).exists():
+            print(f"{label + ':':<8}{folder / name}")
+    if (folder / "mlflow.db").exists():
+        print(f"MLflow: mlflow ui --backend-store-uri sqlite:///{folder / 'mlflow.db'}")
 
 
 @app.command("eval")
@@ -137,5 +140,5 @@ def main() -> None:
 
         if not isinstance(error, InputError | RunError | SandboxError):
             raise
-        print(f"error: {error}", file=sys.stderr)
+        print(f"error: {scrub(str(error))}", file=sys.stderr)
         sys.exit(2 if isinstance(error, InputError | SandboxUnavailable) else 1)

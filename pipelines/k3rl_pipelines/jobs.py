@@ -9,8 +9,6 @@ from collections.abc import Iterable
 from dataclasses import asdict, replace
 from typing import Any, cast
 
-import torch
-
 from k3rl import evaluation
 from k3rl.chat import EFFORTS, Effort, load_chat
 from k3rl.env import Task
@@ -29,12 +27,12 @@ from k3rl_pipelines import cold_start
 from k3rl_pipelines.recipe import Recipe
 from k3rl_pipelines.rundir import RunDirectory
 from k3rl_pipelines.stages import Job
+from k3rl_pipelines.teachers import open_teachers
 from k3rl_pipelines.workbench import Workbench
 from k3rl_sandbox.pool import Call
 from k3rl_teachers.budgets import Budgeted, budget_episodes, measure_budgets
 from k3rl_teachers.distill import train_student
 from k3rl_teachers.experts import Expert, previous_effort
-from k3rl_teachers.pool import TeacherPool
 
 _log = logging.getLogger(__name__)
 Result = dict[str, Any]
@@ -151,11 +149,9 @@ class Worker:
         recipe, bench, sft = self.recipe, self.bench, self.run.model("sft")
         folders = {f"{d}/{e}": self.run.model(f"rl/{d}/{e}") for d in recipe.domains for e in EFFORTS}
         model, runner = self.policy(self._job)
-        teachers = bench.engines.teachers(folders) or TeacherPool(
-            folders, lambda path: bench.open(path, torch.device("cpu")), bench.device
-        )
-        steps = train_student(model, runner, teachers, recipe.distill, recipe.seed, self._team, self._checkpoints())
-        result = self._train(steps, recipe.distill.steps)
+        with open_teachers(bench, folders, model) as teachers:
+            steps = train_student(model, runner, teachers, recipe.distill, recipe.seed, self._team, self._checkpoints())
+            result = self._train(steps, recipe.distill.steps)
         bench.save(model, self.run.model("distill"), base=sft)
         return result
 

@@ -1,6 +1,7 @@
 """Follows the metrics that jobs write, and shows them as progress bars and in MLflow."""
 
 import json
+import math
 import time
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -13,7 +14,9 @@ from typing import Any
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextColumn, TimeRemainingColumn
 
+from k3rl.errors import InputError
 from k3rl.tracking import Point, Tracker
+from k3rl.train import checkpoint
 from k3rl_pipelines.rundir import RunDirectory
 from k3rl_pipelines.stages import Job
 
@@ -29,16 +32,16 @@ class _Tail:
     path: Path
     offset: int = 0
 
-    def rows(self) -> Iterator[dict[str, Any]]:
+    def rows(self, last_step: float = math.inf) -> Iterator[dict[str, Any]]:
         # A file that is gone or makes no sense has been rewound, and the job's next attempt has a tail of its own.
         with suppress(OSError, ValueError), self.path.open("rb") as file:
             file.seek(self.offset)
-            while (line := file.readline()).endswith(b"\n"):
+            while (line := file.readline()).endswith(b"\n") and (row := json.loads(line))["step"] <= last_step:
                 self.offset += len(line)
-                yield json.loads(line)
+                yield row
 
-    def points(self) -> Iterator[Point]:
-        for row in self.rows():
+    def points(self, last_step: float) -> Iterator[Point]:
+        for row in self.rows(last_step):
             step, _, when = row.pop("step"), row.pop("total"), row.pop("time")
             yield from (Point(name, value, step, when) for name, value in row.items())
 
@@ -52,6 +55,13 @@ class _Followed:
     started: float = field(default_factory=time.monotonic)
     printed: float = field(default_factory=time.monotonic)
     mirrored: float = field(default_factory=time.monotonic)
+
+
+def saved_step(run: RunDirectory, job: Job) -> int:
+    with suppress(InputError, OSError):  # pruned meanwhile, or damaged, which `rewind` deals with
+        if newest := checkpoint.latest(run.checkpoints(job.name)):
+            return checkpoint.progress(newest).step
+    return 0
 
 
 def _headline(row: dict[str, float]) -> str:
@@ -99,8 +109,7 @@ class Monitor:
         for job, followed in self._followed.items():
             self._show(job, followed)
             if time.monotonic() - followed.mirrored > _MIRROR_SECONDS and not is_behind:
-                self._tracker.log(_child_run(job), followed.sent.points())
-                followed.mirrored = time.monotonic()
+                self._mirror(job, followed)
 
     def finish(self, job: Job) -> None:
         self._say(job, f"done in {self._run.result(job.name)['seconds']:.0f} s")
@@ -120,7 +129,7 @@ class Monitor:
     def _end(self, job: Job, status: str) -> None:
         followed = self._followed.pop(job)
         self.bars.remove_task(followed.bar)
-        self._tracker.log(_child_run(job), followed.sent.points())
+        self._mirror(job, followed)
         if status == "FINISHED":
             self._tracker.log(_child_run(job), _final_points(job, self._run.result(job.name)))
         self._tracker.set_status(_child_run(job), status)
@@ -130,6 +139,12 @@ class Monitor:
     def abandon(self, status: str) -> None:
         for job in list(self._followed):
             self._end(job, status)
+
+    def _mirror(self, job: Job, followed: _Followed) -> None:
+        """MLflow cannot forget, so it gets only the steps that will not be done again."""
+        last_step = math.inf if self._run.is_done(job.name) else saved_step(self._run, job)
+        self._tracker.log(_child_run(job), followed.sent.points(last_step))
+        followed.mirrored = time.monotonic()
 
     def _say(self, job: Job, text: str) -> None:
         self._console.print(f"{job.name:<22} {text}".rstrip(), markup=False, highlight=False, soft_wrap=True)

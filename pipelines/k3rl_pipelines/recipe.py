@@ -1,10 +1,11 @@
 """What a recipe holds. Each section is defined beside the code that it configures."""
 
+import re
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, Self
 
 import torch
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from k3rl.engine import EngineConfig
 from k3rl.evaluation import EvalConfig
@@ -71,6 +72,13 @@ class RayConfig(Settings):
     address: str | None = None  # HOST:PORT or `auto` joins a cluster; without it the run starts a Ray of its own
     wait_seconds: float = Field(default=600, ge=0)  # for nodes to join, at the start or after one is lost
 
+    @field_validator("address")
+    @classmethod
+    def _names_a_head(cls, address: str | None) -> str | None:
+        if address not in (None, "auto") and not re.fullmatch(r"[^/@\s]+:\d{1,5}", address or ""):
+            raise ValueError("must be the head's HOST:PORT, or auto; Ray Client's ray:// addresses are not supported")
+        return address
+
 
 class Hardware(NamedTuple):
     cuda: bool = False
@@ -115,6 +123,11 @@ class Recipe(Settings):
             dtype = "bfloat16" if device == "cuda" and not hardware.lacks_bfloat16 else "float32"
         placement = self.placement.model_copy(update={"device": device})
         return self.model_copy(update={"placement": placement, "model": self.model.model_copy(update={"dtype": dtype})})
+
+    def worker_resources(self) -> dict[str, int]:
+        """What Ray reserves for one worker or teacher."""
+        cpus = self.placement.threads if self.ray.address else None
+        return {"CPU": cpus or 1} | ({"GPU": 1} if self.placement.device == "cuda" else {})
 
     def flat(self) -> dict[str, Any]:
         """Every setting under its dotted key."""

@@ -1,19 +1,30 @@
 """`k3rl run`: check everything, then run the unfinished jobs stage by stage."""
 
+import logging
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
 from rich.console import Console
 
+from k3rl import secrets
 from k3rl.errors import InputError
 from k3rl.tracking import Tracker
 from k3rl_pipelines import preflight
-from k3rl_pipelines.cluster import Cluster, local_cluster
+from k3rl_pipelines.actor import check_machine
+from k3rl_pipelines.cluster import check_gpus, hardware, open_cluster
+from k3rl_pipelines.driver import Driver
+from k3rl_pipelines.mirror import is_url, mirrored, working_folder
 from k3rl_pipelines.monitor import Monitor
+from k3rl_pipelines.nodes import joined_ray
 from k3rl_pipelines.recipe import Recipe
 from k3rl_pipelines.report import build_report, write_report
 from k3rl_pipelines.rundir import RunDirectory
+from k3rl_pipelines.signals import handling_signals
 from k3rl_pipelines.stages import Job, all_jobs
+
+_log = logging.getLogger(__name__)
 
 
 def _unfinished(recipe: Recipe, run: RunDirectory, stages: list[str]) -> list[Job]:
@@ -29,34 +40,26 @@ def _unfinished(recipe: Recipe, run: RunDirectory, stages: list[str]) -> list[Jo
     return jobs
 
 
-def _run_jobs(waiting: list[Job], run: RunDirectory, cluster: Cluster, monitor: Monitor) -> None:
-    while waiting or cluster.running:
-        stage = (cluster.running or waiting)[0].stage
-        for job in list(waiting):
-            if job.stage == stage and all(map(run.is_done, job.needs)) and cluster.has_room(job):
-                waiting.remove(job)
-                kept = run.rewind(job.name)
-                cluster.submit(job)
-                monitor.start(job, kept)
-        for job, result in cluster.collect(timeout=0.5).items():
-            run.finish(job.name, result)
-            monitor.finish(job)
-        monitor.poll()
-
-
-def run_recipe(recipe: Recipe, out: Path, stages: list[str], console: Console) -> dict[str, Any]:
-    """Returns the report, as written to `out/report.json`."""
-    recipe = recipe.resolved()
-    run, sandboxed = RunDirectory(out), preflight.check_environments(recipe)
-    settings = preflight.identity(recipe)
-    run.check(settings)
-    if _unfinished(recipe, run, stages):
-        for environment in sandboxed:
-            preflight.check_sandbox(recipe.sandbox, environment)
-        preflight.check_model(recipe)
-    with run.open(recipe, settings):
+def run_recipe(recipe: Recipe, out: str | Path, stages: list[str], console: Console) -> dict[str, Any]:
+    """`out` is a folder or an fsspec URL. Returns the report, as written to `report.json` there."""
+    secrets.guard(recipe.flat())
+    sandboxed, run = preflight.check_environments(recipe), RunDirectory(working_folder(out, recipe.placement))
+    with handling_signals() as signals, ExitStack() as stack:
+        joined = stack.enter_context(joined_ray(recipe.ray.address)) if recipe.ray.address else None
+        recipe = recipe.resolved(hardware(joined, recipe) if joined else None)
+        settings = preflight.identity(recipe)
+        check_lease = stack.enter_context(mirrored(str(out), run.path)).check if is_url(out) else lambda: None
+        if run.check(settings) or _unfinished(recipe, run, stages):
+            _warn_of_new_device(recipe, run)
+            if not joined:  # a cluster's nodes are checked by their workers
+                check_gpus(recipe)
+                check_machine(recipe, sandboxed)
+        stack.enter_context(run.open(recipe, settings))
         if jobs := _unfinished(recipe, run, stages):
-            _run_tracked(recipe, run, jobs, console)
+            with _tracked(recipe, run, console) as monitor, open_cluster(recipe, run, joined) as cluster, monitor.bars:
+                if joined:
+                    console.print(cluster.slots.describe(), markup=False, highlight=False)
+                Driver(run, cluster, monitor, recipe.placement).run(jobs, signals, check_lease)
         else:
             console.print(f"Nothing to do: these stages have finished in {run.path}.", markup=False, soft_wrap=True)
             if not (run.path / "report.json").exists():
@@ -64,15 +67,22 @@ def run_recipe(recipe: Recipe, out: Path, stages: list[str], console: Console) -
         return build_report(recipe, run)
 
 
-def _run_tracked(recipe: Recipe, run: RunDirectory, jobs: list[Job], console: Console) -> None:
+def _warn_of_new_device(recipe: Recipe, run: RunDirectory) -> None:
+    now = recipe.placement.device
+    if (run.path / "run.json").exists() and (before := run.recipe().placement.device) != now:
+        _log.warning("This run was on %s, and goes on with %s. Set placement.device to insist on one.", before, now)
+
+
+@contextmanager
+def _tracked(recipe: Recipe, run: RunDirectory, console: Console) -> Iterator[Monitor]:
+    """Writes the report if the block ends well."""
     tracker, status = Tracker(run.path, recipe.tracking, recipe.flat()), "FAILED"
     monitor = Monitor(run, tracker, console)
     (run.path / "report.json").unlink(missing_ok=True)  # so that a killed run leaves no outdated one
     tracker.set_status("", "RUNNING")
     try:
         monitor.catch_up(job for job in all_jobs(recipe) if run.is_done(job.name))
-        with local_cluster(recipe, run) as cluster, monitor.bars:
-            _run_jobs(jobs, run, cluster, monitor)
+        yield monitor
         for file in write_report(recipe, run):
             tracker.attach(file)
         status = "FINISHED"

@@ -1,9 +1,11 @@
 """One sandbox pool on each node, in a Ray actor. It imports no torch, so it stays small and quick to answer."""
 
+import asyncio
 import logging
 from dataclasses import dataclass
 from typing import Any
 
+from k3rl import secrets
 from k3rl_sandbox import SandboxConfig, SandboxDied, SandboxError
 from k3rl_sandbox.pool import Pool, places
 
@@ -11,55 +13,68 @@ from k3rl_sandbox.pool import Pool, places
 class _PoolActor:
     def __init__(self, config: SandboxConfig) -> None:
         logging.basicConfig(format="warning: %(message)s")
-        self._pool = Pool(places(config), config.pool.park_after)
+        secrets.guard({})
+        self._pool, self._owners = Pool(places(config), config.pool.park_after), dict[str, str]()
 
-    async def call(self, *arguments: Any, **options: Any) -> tuple[Any, Exception | None]:
-        """Errors travel as values, because Ray would change their type."""
+    async def call(self, owner: str, name: str, method: str, *arguments: Any, **options: Any) -> tuple[Any, Any]:
+        """Returns the result and the error, because Ray would change an error's type."""
+        if method in ("start", "restore", "fork"):
+            self._owners[arguments[0] if method == "fork" else name] = owner
+        elif method == "close":
+            self._owners.pop(name, None)
         try:
-            return await self._pool.call(*arguments, **options), None
+            return await self._pool.call(name, method, *arguments, **options), None
         except (OSError, SandboxError, SandboxDied) as error:
             return None, error
+
+    async def release(self, owner: str) -> None:
+        await asyncio.gather(*(self.call(owner, name, "close") for name, o in self._owners.items() if o == owner))
 
     async def close(self) -> None:
         await self._pool.close()
 
 
-@dataclass
-class NodePools:
-    """A `k3rl_sandbox.pool.Call` that reaches the pool on the caller's node."""
+@dataclass(frozen=True)
+class NodePool:
+    """A `k3rl_sandbox.pool.Call` by which one worker reaches its node's pool."""
 
-    actors: dict[str, Any]
-    _own: Any = None
-
-    @classmethod
-    def start(cls, config: SandboxConfig) -> "NodePools":
-        import ray
-        from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
-
-        # The pool does the queueing. If it dies it comes back empty, and episodes return to their last save.
-        kind: Any = ray.remote(num_cpus=0, max_concurrency=1_000_000, max_restarts=-1)(_PoolActor)
-        nodes = [node["NodeID"] for node in ray.nodes() if node["Alive"]]
-        homes = {node: NodeAffinitySchedulingStrategy(node, soft=False) for node in nodes}
-        return cls({node: kind.options(scheduling_strategy=place).remote(config) for node, place in homes.items()})
+    actor: Any
+    owner: str
 
     async def __call__(self, name: str, method: str, *arguments: Any, **options: Any) -> Any:
         import ray
 
-        self._own = self._own or self.actors[ray.get_runtime_context().get_node_id()]
-        call = self._own.call
+        call = self.actor.call
         if method in ("start", "restore"):  # these are safe to repeat, so they wait for a pool that is restarting
             call = call.options(max_task_retries=30)
         try:
-            result, error = await call.remote(name, method, *arguments, **options)
+            result, error = await call.remote(self.owner, name, method, *arguments, **options)
         except ray.exceptions.RayActorError:
             raise SandboxError("The node's sandbox pool died.") from None
         if error:
             raise error
         return result
 
-    def close(self) -> None:
-        import ray
 
-        ray.wait(
-            closing := [actor.close.remote() for actor in self.actors.values()], num_returns=len(closing), timeout=10
-        )
+class NodePools:
+    """The driver's pools. A node gets one when a worker there first needs it."""
+
+    def __init__(self, ray: Any, config: SandboxConfig) -> None:
+        self._ray, self._config, self._actors = ray, config, dict[str, Any]()
+
+    def on(self, node: str, owner: str) -> NodePool:
+        if node not in self._actors:
+            home = self._ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(node, soft=False)
+            # The pool does the queueing. If it dies it comes back empty, and episodes return to their last save.
+            kind = self._ray.remote(num_cpus=0, max_concurrency=1_000_000, max_restarts=-1, scheduling_strategy=home)
+            self._actors[node] = kind(_PoolActor).remote(self._config)
+        return NodePool(self._actors[node], owner)
+
+    def release(self, node: str, owner: str) -> None:
+        """Close the sandboxes of a worker that is gone."""
+        if node in self._actors:
+            self._actors[node].release.remote(owner)
+
+    def close(self) -> None:
+        if closing := [actor.close.remote() for actor in self._actors.values()]:
+            self._ray.wait(closing, num_returns=len(closing), timeout=10)

@@ -1,8 +1,7 @@
 """Multi-teacher on-policy distillation: the student samples, and the matching expert grades each token."""
 
-from collections import defaultdict
 from collections.abc import Iterator
-from itertools import cycle, islice
+from itertools import cycle, product
 
 import torch
 from pydantic import Field
@@ -17,7 +16,8 @@ from k3rl.train import scoring
 from k3rl.train.checkpoint import Checkpoints
 from k3rl.train.policy import PolicyConfig, sampled_segments, train_policy
 from k3rl.train.trainer import Metrics
-from k3rl_teachers.pool import TeacherPool
+from k3rl.trajectory import Segment
+from k3rl_teachers.pool import Teachers
 
 
 class DistillConfig(PolicyConfig):
@@ -31,47 +31,43 @@ def distillation_reward(teacher: Tensor, student: Tensor, limit: float) -> Tenso
     return (teacher - student).detach().clamp(-limit, limit)
 
 
-def plan_problems(runner: Runner, config: DistillConfig, seed: int) -> list[Episode]:
-    """All steps' prompts, visiting the teachers in turn so that each step hears them about equally."""
-    cells = [(domain, effort) for domain in runner.environments for effort in EFFORTS]
-    order = list(islice(cycle(cells), config.steps * config.problems))
-    tasks = {
-        domain: iter(environment.training_tasks(sum(d == domain for d, _ in order), derive("distill", seed, domain)))
-        for domain, environment in runner.environments.items()
-    }
-    return [Episode(domain, next(tasks[domain]), effort) for domain, effort in order]
+def problems(runner: Runner, seed: int) -> Iterator[Episode]:
+    """Prompts without end, visiting the teachers in turn so that each step hears them about equally."""
+    streams = {name: env.training_stream(derive("distill", seed, name)) for name, env in runner.environments.items()}
+    for domain, effort in cycle(product(streams, EFFORTS)):
+        yield Episode(domain, next(streams[domain]), effort)
 
 
 def train_student(
     model: LanguageModel,
     runner: Runner,
-    teachers: TeacherPool,
+    teachers: Teachers,
     config: DistillConfig,
     seed: int,
     team: Team = SOLO,
     checkpoints: Checkpoints | None = None,
 ) -> Iterator[Metrics]:
-    planned = plan_problems(runner, config, seed)
+    planned = enumerate(problems(runner, seed))
 
     def problem(n: int) -> Group:
-        p = planned[n]
+        number, p = next(entry for entry in planned if entry[0] >= n)
+        assert number == n, "problems are drawn in rising order"
         return [
             Episode(p.domain, p.task, p.effort, derive("distill", seed, n, k), derive(seed, n))
             for k in range(config.samples)
         ]
 
     def advantages(step: int, groups: list[Group]) -> tuple[list[Tensor], Metrics]:
-        by_teacher = defaultdict(list)
+        # On a parallel model scoring is a collective, so a member with no groups makes the same calls.
+        work: dict[str, list[Segment]] = {f"{d}/{e}": [] for d in runner.environments for e in EFFORTS}
         for group in groups:
-            by_teacher[f"{group[0].domain}/{group[0].effort}"].append(group)
+            work[f"{group[0].domain}/{group[0].effort}"] += sampled_segments([group])
         # The reward is about the student as it is now, which is the sampler only for this step's tokens.
         older = [segment for segment in sampled_segments(groups) if segment.versions[0] < step]
         rescored = scoring.score(model, older, config.temperature, config.micro_batch_tokens)
         students, rewards = dict(zip(map(id, older), rescored)), {}
-        for name, own in by_teacher.items():
-            segments = sampled_segments(own)
-            scores = teachers.score(name, segments, config.temperature, config.micro_batch_tokens)
-            for segment, score in zip(segments, scores):
+        for name, scores in teachers.score(work, config.temperature, config.micro_batch_tokens).items():
+            for segment, score in zip(work[name], scores):
                 student = students.get(id(segment), torch.tensor(segment.logprobs))
                 rewards[id(segment)] = distillation_reward(score, student, config.reward_clip)
         per_token = [rewards[id(segment)] for segment in sampled_segments(groups)]

@@ -1,47 +1,105 @@
-"""The teachers, waiting in host memory. One at a time visits the accelerator."""
+"""The teachers: whole models that wait in host memory, or sharded ones that all ranks score together."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
+from k3rl.engine.scoring import score_with_adapters
 from k3rl.model.base import LanguageModel
 from k3rl.model.locate import adapter_base
 from k3rl.train import scoring
 from k3rl.trajectory import Segment
 
+#: A step's segments, under the "DOMAIN/EFFORT" of their teacher. All ranks list the same teachers in one order.
+Work = Mapping[str, Sequence[Segment]]
+Scores = dict[str, list[Tensor]]
+
+
+class Teachers(Protocol):
+    def score(self, work: Work, temperature: float, limit: int) -> Scores:
+        """Each teacher's log-probabilities of the student's own token ids, `limit` tokens at a time."""
+
+
+def _score(model: LanguageModel, segments: Sequence[Segment], temperature: float, limit: int) -> list[Tensor]:
+    """A teacher chooses its own experts, so the student's routes are left out."""
+    return scoring.score(model, [replace(segment, routes=[]) for segment in segments], temperature, limit)
+
 
 class TeacherPool:
-    """`folders` maps "DOMAIN/EFFORT" to a model or an adapter. Adapters of one base share one copy of it."""
+    """`folders` maps each teacher to a model or an adapter. One model at a time visits the device.
+
+    Adapters of one base share one copy of it, and their batches.
+    """
 
     def __init__(
-        self, folders: Mapping[str, Path], load: Callable[[str | Path], LanguageModel], device: torch.device
+        self,
+        folders: Mapping[str, Path],
+        load: Callable[[str | Path], LanguageModel],
+        device: torch.device,
+        stays: bool = False,
     ) -> None:
-        self._device = device
-        self._teachers: dict[str, tuple[LanguageModel, str | None]] = {}
-        bases: dict[str | Path, LanguageModel] = {}
+        """With `stays` the device is the pool's own, so a lone model need not leave it."""
+        self._device, self._stays = device, stays
+        self._models: dict[str | Path, tuple[LanguageModel, list[str]]] = {}
+        self._adapters: dict[str, str] = {}
         for number, (name, folder) in enumerate(folders.items()):
-            if base := adapter_base(folder):
+            base = adapter_base(folder)
+            source = base.resolve() if isinstance(base, Path) else base or folder
+            model, names = self._models[source] = self._models.get(source) or (load(source), [])
+            names.append(name)
+            if base:
                 from k3rl.model import lora
 
-                base = base.resolve() if isinstance(base, Path) else base
-                bases[base] = bases.get(base) or load(base)
-                lora.load_adapter(bases[base], folder, f"teacher{number}")
-                self._teachers[name] = bases[base], f"teacher{number}"
-            else:
-                self._teachers[name] = load(folder), None
+                self._adapters[name] = f"teacher{number}"
+                lora.load_adapter(model, folder, self._adapters[name])
 
-    def score(self, name: str, segments: Sequence[Segment], temperature: float, limit: int) -> list[Tensor]:
-        """The teacher's log-probabilities of the student's own token ids, `limit` tokens at a time."""
-        model, adapter = self._teachers[name]
-        segments = [replace(segment, routes=[]) for segment in segments]  # a teacher chooses its own experts
-        if adapter:
-            from k3rl.model import lora
+    def score(self, work: Work, temperature: float, limit: int) -> Scores:
+        scores: Scores = {name: [] for name in work}
+        for model, names in self._models.values():
+            if not (owners := [name for name in names for _ in work.get(name, ())]):
+                continue
+            segments = [segment for name in names for segment in work.get(name, ())]
+            try:
+                model.to(self._device)
+                if owners[0] in self._adapters:
+                    adapters = [self._adapters[name] for name in owners]
+                    found = score_with_adapters(model, adapters, segments, temperature, limit)
+                else:
+                    found = _score(model, segments, temperature, limit)
+            finally:
+                if len(self._models) > 1 or not self._stays:
+                    model.to("cpu")
+            for name, score in zip(owners, found):
+                scores[name].append(score)
+        return scores
 
-            lora.select_adapter(model, adapter)
-        try:
-            return scoring.score(model.to(self._device), segments, temperature, limit)
-        finally:
-            model.to("cpu")
+
+class ShardedTeachers:
+    """For models too large for one rank. Every member of the team makes the same calls.
+
+    Adapters go onto the student's own frozen base, so they need no second one. `load` shards any other teacher.
+    """
+
+    def __init__(
+        self, folders: Mapping[str, Path], load: Callable[[Path], LanguageModel], student: LanguageModel
+    ) -> None:
+        from k3rl.model import lora
+
+        self._student, self._select = student, lora.select_adapter
+        self._models = {name: load(folder) for name, folder in folders.items() if not adapter_base(folder)}
+        self._adapters = {name: f"teacher{n}" for n, name in enumerate(folders) if name not in self._models}
+        for name, adapter in self._adapters.items():
+            lora.load_adapter(student, folders[name], adapter)
+        self._select(student, "default")
+
+    def score(self, work: Work, temperature: float, limit: int) -> Scores:
+        scores = {name: _score(model, work[name], temperature, limit) for name, model in self._models.items()}
+        for name, adapter in self._adapters.items():
+            self._select(self._student, adapter)
+            scores[name] = _score(self._student, work[name], temperature, limit)
+        self._select(self._student, "default")
+        return scores

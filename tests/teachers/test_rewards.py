@@ -8,6 +8,7 @@ from k3rl import Environment, Message, Task
 from k3rl.engine import BuiltinEngine, EngineConfig
 from k3rl.errors import Outage, RunError
 from k3rl.model import lora
+from k3rl.model.k3 import K3Model
 from k3rl.optim.optimizer import OptimizerConfig
 from k3rl.rollout import RolloutConfig, Runner
 from k3rl.train import scoring
@@ -96,22 +97,38 @@ def test_the_distillation_reward_is_the_clipped_log_ratio_without_a_gradient():
     assert reward.tolist() == pytest.approx([0.693147, -1.609438, 5, -5], abs=1e-5) and not reward.requires_grad
 
 
-def test_adapters_share_a_base_and_each_scores_as_its_merged_model(tmp_path):
-    k3rl.save_model(small_model(), tmp_path / "base")
+def save_teachers(folder):
+    k3rl.save_model(small_model(), folder / "base")
+    k3rl.save_model(small_model(seed=1), folder / "whole")
     for name in "ab":
         lora.add_adapter(model := small_model(), 2, 4, 0)
         for weight in filter(lambda w: w.requires_grad, model.parameters()):
             torch.nn.init.normal_(weight, std=0.1)
-        (tmp_path / name).mkdir()
-        lora.save_adapter(model, tmp_path / name, "../base")
+        lora.save_adapter(model, folder / name, "../base")
+
+
+@pytest.mark.slow
+def test_sharded_teachers_score_as_whole_ones_and_leave_the_student_as_it_was(tmp_path):
+    import ranks
+    import teaching
+
+    save_teachers(tmp_path)
+    ranks.run_ranks(2, tmp_path, [(teaching.score_with_sharded_teachers,)])
+
+
+def test_adapters_share_a_base_and_each_scores_as_its_merged_model(tmp_path, monkeypatch):
+    save_teachers(tmp_path)
     loaded, segments = [], [Segment(list(range(20)), [False] + [True] * 19)]
     pool = TeacherPool(
         {n: tmp_path / n for n in "ab"}, lambda p: loaded.append(p) or k3rl.load_model(p), torch.device("cpu")
     )
-    for name in "aba":
-        expected = scoring.score(k3rl.load_model(tmp_path / name), segments, 0.7, 100)[0]
-        assert_close(pool.score(name, segments, 0.7, 100)[0], expected)
-    assert len(loaded) == 1
+    moves, move = [], K3Model.to
+    monkeypatch.setattr(K3Model, "to", lambda self, device: moves.append(str(device)) or move(self, device))
+    scores = pool.score({"b": segments * 2, "a": segments}, 0.7, 100)
+    assert len(loaded) == 1 and len(moves) == 2  # there and back
+    for name, count in ("a", 1), ("b", 2):
+        expected = scoring.score(k3rl.load_model(tmp_path / name), segments * count, 0.7, 100)
+        assert_close(torch.stack(scores[name]), torch.stack(expected))
 
 
 class OneToken:
@@ -157,8 +174,11 @@ def test_the_student_follows_the_teacher_of_each_domain_and_effort():
     favourites = {f"{d}/{e}": 10 * n + 2 * m for n, d in enumerate("ab") for m, e in enumerate(["max", "high", "low"])}
 
     class Teachers:
-        def score(self, name, segments, temperature, limit):
-            return [torch.tensor([-0.1 if s.tokens[-1] == favourites[name] else -6.0]) for s in segments]
+        def score(self, work, temperature, limit):
+            return {
+                name: [torch.tensor([-0.1 if s.tokens[-1] == favourites[name] else -6.0]) for s in segments]
+                for name, segments in work.items()
+            }
 
     model = small_model(vocab_size=16)
     config = DistillConfig(steps=30, problems=6, samples=16, optimizer=OptimizerConfig(lr=2e-2))

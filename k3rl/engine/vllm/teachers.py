@@ -16,7 +16,13 @@ class VllmTeachers:
     def __init__(self, pool: EnginePool, folders: Mapping[str, Path]) -> None:
         self._pool, self._folders = pool, {name: folder.resolve() for name, folder in folders.items()}
 
-    def score(self, name: str, segments: Sequence[Segment], temperature: float, limit: int) -> list[Tensor]:
-        """The teacher's log-probabilities of each segment's loss tokens. vLLM has its own `limit`, `prefill_tokens`."""
+    def score(self, work: Mapping[str, Sequence[Segment]], temperature: float, limit: int) -> dict[str, list[Tensor]]:
+        """Each teacher's log-probabilities of its segments' loss tokens. vLLM's own `limit` is `prefill_tokens`."""
+        scores = {name: self._score(name, segments, temperature) for name, segments in work.items() if segments}
+        if not self._pool.spec.config.separate:  # an engine wakes to score, on GPUs that other ranks are to train on
+            self._pool.team.gather([])
+        return scores
+
+    def _score(self, name: str, segments: Sequence[Segment], temperature: float) -> list[Tensor]:
         scores = self._pool.score(self._folders[name], [segment.tokens for segment in segments], temperature)
         return [torch.tensor(row)[torch.tensor(segment.loss_mask[1:])] for segment, row in zip(segments, scores)]

@@ -122,7 +122,9 @@ def test_teachers_score_at_the_students_temperature_and_leave_it_as_it_was(runni
     teachers = VllmTeachers(engine, {name: tmp_path / name for name in expected})
     engine.sleep()
     for name, scores in expected.items():
-        torch.testing.assert_close(torch.cat(teachers.score(name, segments, 0.7, 2048)), scores, atol=AGREE, rtol=0)
+        torch.testing.assert_close(
+            torch.cat(teachers.score({name: segments}, 0.7, 2048)[name]), scores, atol=AGREE, rtol=0
+        )
     assert gap(model, segments_of(requests, generate(engine, requests)), 0.7) < AGREE
 
 

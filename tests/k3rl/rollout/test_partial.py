@@ -154,9 +154,9 @@ def test_distillation_rewards_older_tokens_against_the_present_student():
     model, teacher, trained = small_model(), small_model(seed=1), []
 
     class Teachers:
-        def score(self, name, segments, temperature, limit):
-            trained.extend((segment, oracle_logprobs(model, segment)) for segment in segments)
-            return [oracle_logprobs(teacher, segment) for segment in segments]
+        def score(self, work, temperature, limit):
+            trained.extend((segment, oracle_logprobs(model, segment)) for own in work.values() for segment in own)
+            return {name: [oracle_logprobs(teacher, segment) for segment in own] for name, own in work.items()}
 
     config = DistillConfig(steps=4, problems=6, pause_at=0.5, optimizer=OptimizerConfig(lr=3e-2))
     for step, row in enumerate(train_student(model, runner_for(model), Teachers(), config, 0)):
