@@ -12,8 +12,16 @@ class RunError(RuntimeError):
     """A run cannot go on, for a reason that the message explains."""
 
 
+class Stopped(RunError):
+    """A job was asked to stop, and has kept what it could."""
+
+
 class Outage(RunError):
     """A service that an environment needs has failed. The episode is tried again or dropped, and never scored."""
+
+
+class BadReward(RunError):
+    """A reward function raised, hung or gave no finite number. The episode is dropped, and never scored."""
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:

@@ -106,8 +106,7 @@ def test_only_changes_that_shaped_a_finished_stage_are_refused(tmp_path):
 def test_a_checkpoint_binds_the_settings_and_the_sft_models_evaluation_outlasts_rl(tmp_path):
     run = finished_through_sft(tmp_path, identity(load_recipe("tiny")))
     run.finish("eval/sft/agent", {})
-    with Checkpoints(run.checkpoints("rl/agent/max"), CheckpointConfig()).writing(Progress(1)):
-        pass
+    Checkpoints(run.checkpoints("rl/agent/max"), CheckpointConfig()).save(Progress(1), lambda folder: None)
     run.check(identity(load_recipe("tiny", ["checkpoint.seconds=1", "distill.steps=1"])))
     with pytest.raises(InputError, match=r"redo them: rl\.$"):
         run.check(identity(load_recipe("tiny", ["rl.steps=5"])))
@@ -116,7 +115,7 @@ def test_a_checkpoint_binds_the_settings_and_the_sft_models_evaluation_outlasts_
 def test_a_data_file_counts_by_its_content(tmp_path):
     def settings(name, text):
         (tmp_path / name).write_text(text)
-        return identity(load_recipe("math", [f"data.train={tmp_path / name}"]))
+        return identity(load_recipe("tiny", [f"data.train={tmp_path / name}"]))
 
     run = finished_through_sft(tmp_path / "run", settings("a.jsonl", json.dumps({"question": "q", "answer": "1"})))
     run.check(settings("b.csv", "question,answer\nq,1"))

@@ -8,12 +8,20 @@ from k3rl import Environment, Message, Task
 from k3rl.engine import BuiltinEngine, EngineConfig
 from k3rl.errors import Outage, RunError
 from k3rl.model import lora
+from k3rl.model.k3 import K3Model
 from k3rl.optim.optimizer import OptimizerConfig
 from k3rl.rollout import RolloutConfig, Runner
 from k3rl.train import scoring
 from k3rl.trajectory import Segment
 from k3rl_sandbox import Sandboxes
-from k3rl_teachers.budgets import BudgetConfig, Budgeted, annealed_multiplier, budgeted_reward, measure_budgets
+from k3rl_teachers.budgets import (
+    BudgetConfig,
+    Budgeted,
+    annealed_multiplier,
+    budget_episodes,
+    budgeted_reward,
+    measure_budgets,
+)
 from k3rl_teachers.distill import DistillConfig, distillation_reward, train_student
 from k3rl_teachers.experts import Expert, RlConfig
 from k3rl_teachers.pool import TeacherPool
@@ -52,7 +60,8 @@ def test_the_base_budget_is_the_longest_sample_in_the_tokens_that_count(agentic,
     environment = SayYes()
     environment.agentic = agentic
     runner = scripted_runner(lambda request: say("yes", [4, 9, 0][request.key]), {"d": environment})
-    assert [b for _, b, _ in measure_budgets(runner, "d", BudgetConfig(problems=1, samples=3), 0)] == [base]
+    runner.run(episodes := list(budget_episodes(environment, "d", BudgetConfig(problems=1, samples=3), 0)))
+    assert [b for _, b, _ in measure_budgets(environment, episodes)] == [base]
 
 
 def test_an_experts_advantages_include_its_budget():
@@ -72,7 +81,9 @@ def test_each_epoch_visits_every_problem_once():
 
 
 def test_when_all_are_over_budget_the_run_warns_and_the_weights_stay(caplog):
-    expert = Expert("d", "max", SayYes(), [Budgeted(Task("?"), 1)], RlConfig(steps=2, problems=1, samples=2), 0)
+    expert = Expert(
+        "d", "max", SayYes(), [Budgeted(Task("?"), 1)], RlConfig(steps=2, problems=1, samples=2, max_divergence=10), 0
+    )
     model = small_model(vocab_size=260)
     with caplog.at_level(logging.WARNING):
         steps = list(expert.train(model, scripted_runner(lambda _: say("yes", 5), {"d": SayYes()})))
@@ -86,22 +97,38 @@ def test_the_distillation_reward_is_the_clipped_log_ratio_without_a_gradient():
     assert reward.tolist() == pytest.approx([0.693147, -1.609438, 5, -5], abs=1e-5) and not reward.requires_grad
 
 
-def test_adapters_share_a_base_and_each_scores_as_its_merged_model(tmp_path):
-    k3rl.save_model(small_model(), tmp_path / "base")
+def save_teachers(folder):
+    k3rl.save_model(small_model(), folder / "base")
+    k3rl.save_model(small_model(seed=1), folder / "whole")
     for name in "ab":
         lora.add_adapter(model := small_model(), 2, 4, 0)
         for weight in filter(lambda w: w.requires_grad, model.parameters()):
             torch.nn.init.normal_(weight, std=0.1)
-        (tmp_path / name).mkdir()
-        lora.save_adapter(model, tmp_path / name, "../base")
+        lora.save_adapter(model, folder / name, "../base")
+
+
+@pytest.mark.slow
+def test_sharded_teachers_score_as_whole_ones_and_leave_the_student_as_it_was(tmp_path):
+    import ranks
+    import teaching
+
+    save_teachers(tmp_path)
+    ranks.run_ranks(2, tmp_path, [(teaching.score_with_sharded_teachers,)])
+
+
+def test_adapters_share_a_base_and_each_scores_as_its_merged_model(tmp_path, monkeypatch):
+    save_teachers(tmp_path)
     loaded, segments = [], [Segment(list(range(20)), [False] + [True] * 19)]
     pool = TeacherPool(
         {n: tmp_path / n for n in "ab"}, lambda p: loaded.append(p) or k3rl.load_model(p), torch.device("cpu")
     )
-    for name in "aba":
-        expected = scoring.score(k3rl.load_model(tmp_path / name), segments, 0.7, 100)[0]
-        assert_close(pool.score(name, segments, 0.7, 100)[0], expected)
-    assert len(loaded) == 1
+    moves, move = [], K3Model.to
+    monkeypatch.setattr(K3Model, "to", lambda self, device: moves.append(str(device)) or move(self, device))
+    scores = pool.score({"b": segments * 2, "a": segments}, 0.7, 100)
+    assert len(loaded) == 1 and len(moves) == 2  # there and back
+    for name, count in ("a", 1), ("b", 2):
+        expected = scoring.score(k3rl.load_model(tmp_path / name), segments * count, 0.7, 100)
+        assert_close(torch.stack(scores[name]), torch.stack(expected))
 
 
 class OneToken:
@@ -147,8 +174,11 @@ def test_the_student_follows_the_teacher_of_each_domain_and_effort():
     favourites = {f"{d}/{e}": 10 * n + 2 * m for n, d in enumerate("ab") for m, e in enumerate(["max", "high", "low"])}
 
     class Teachers:
-        def score(self, name, segments, temperature, limit):
-            return [torch.tensor([-0.1 if s.tokens[-1] == favourites[name] else -6.0]) for s in segments]
+        def score(self, work, temperature, limit):
+            return {
+                name: [torch.tensor([-0.1 if s.tokens[-1] == favourites[name] else -6.0]) for s in segments]
+                for name, segments in work.items()
+            }
 
     model = small_model(vocab_size=16)
     config = DistillConfig(steps=30, problems=6, samples=16, optimizer=OptimizerConfig(lr=2e-2))
@@ -165,11 +195,11 @@ def test_an_environment_can_rank_a_group_and_what_it_cannot_rank_is_never_a_rewa
             return [None if a.reply.content == "garbled" else a.tokens / usual_tokens for a in attempts]
 
     replies, pool = [say("a", 0), say("garbled", 0), say("b", 10)], [Budgeted(Task(p), 99, 20) for p in ("up", "down")]
-    expert = Expert("d", "max", Ranked(), pool, RlConfig(steps=1, problems=2, samples=3), 0)
+    expert = Expert("d", "max", Ranked(), pool, RlConfig(steps=1, problems=2, samples=3, max_divergence=10), 0)
     runner = scripted_runner(lambda request: replies[request.key % 3], {"d": Ranked()})
     (step,) = expert.train(small_model(vocab_size=260), runner)
     assert (step["episodes"], step["lost"]) == (2, 4) and "the judge is down" in caplog.text
     assert step["reward"] == pytest.approx((len(replies[0]) + len(replies[2])) / 2 / 20)
-    expert = Expert("d", "max", Ranked(), pool[1:], RlConfig(steps=9, problems=1, samples=2), 0)
+    expert = Expert("d", "max", Ranked(), pool[1:], RlConfig(steps=9, problems=1, samples=2, max_divergence=10), 0)
     with pytest.raises(RunError, match="3 steps in a row"):
         list(expert.train(small_model(vocab_size=260), runner))
