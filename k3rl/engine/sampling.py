@@ -4,9 +4,12 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from k3rl.errors import RunError
+
+_BLOCK = 256  # a running sum is slow, so a block of tokens is drawn first, and then a token in it
 
 
 def uniforms(seeds: Sequence[int], positions: Sequence[int]) -> Tensor:
@@ -25,6 +28,15 @@ def _narrow(logits: Tensor, top_k: int, top_p: float) -> None:
     logits.fill_(-torch.inf)[tokens[:kept]] = values[:kept]
 
 
+def _invert(weights: Tensor, draws: Tensor) -> tuple[Tensor, Tensor]:
+    """The column that each row's draw in [0, 1) falls in, and how far into it as another such draw."""
+    below = F.pad(weights.cumsum(-1, dtype=torch.float64), (1, 0))
+    wanted = draws.clamp(max=1 - 2**-50) * below[:, -1:]
+    after = torch.searchsorted(below, wanted, right=True)
+    low, high = below.gather(1, after - 1), below.gather(1, after)
+    return after - 1, (wanted - low) / (high - low)
+
+
 def sample(
     logits: Tensor, temperatures: Sequence[float], draws: Tensor, cuts: Sequence[tuple[int, float]] = ()
 ) -> tuple[list[int], list[float]]:
@@ -37,12 +49,14 @@ def sample(
     for row, (top_k, top_p) in enumerate(cuts):
         if top_k or top_p < 1:
             _narrow(logits[row], top_k, top_p)
-    logprobs = logits.log_softmax(-1)
-    below = logprobs.exp().cumsum(-1, dtype=torch.float64)
-    if not below[:, -1].isfinite().all():
+    shifted = logits.sub_(logits.amax(-1, keepdim=True))
+    weights = F.pad(shifted, (0, -shifted.shape[1] % _BLOCK), value=-torch.inf).exp_().unflatten(1, (-1, _BLOCK))
+    sums = weights.sum(-1)
+    if not (totals := sums.sum(-1, keepdim=True)).isfinite().all():
         raise RunError("The model gave non-finite logits. Its weights have diverged or are damaged.")
-    tokens = torch.searchsorted(below, draws.to(below.device)[:, None] * below[:, -1:], right=True)
+    blocks, draws = _invert(sums, draws.to(logits.device)[:, None])
+    tokens = blocks * _BLOCK + _invert(weights[torch.arange(len(blocks)), blocks[:, 0]], draws)[0]
     if 0 in temperatures:
         greedy = torch.tensor([t == 0 for t in temperatures], device=logits.device)[:, None]
         tokens = torch.where(greedy, logits.argmax(-1, keepdim=True), tokens)
-    return tokens[:, 0].tolist(), logprobs.gather(1, tokens)[:, 0].tolist()
+    return tokens[:, 0].tolist(), (shifted.gather(1, tokens) - totals.log())[:, 0].tolist()

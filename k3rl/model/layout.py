@@ -86,8 +86,12 @@ class _Convolution(torch.autograd.Function):
 
 def _causal_attention(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
     """One sequence, whose queries [new, heads, d] are the last of its keys [all, heads, d]."""
-    mask = None
-    if len(k) > len(q):
+    mask: Tensor | None = None
+    if len(k) > len(q) and q.is_cuda:
+        from torch.nn.attention.bias import causal_lower_right  # slow to import
+
+        mask = causal_lower_right(len(q), len(k))
+    elif len(k) > len(q):
         mask = torch.ones(len(q), len(k), dtype=torch.bool, device=q.device).tril_(len(k) - len(q))
     q, k, v = (x[None].transpose(1, 2) for x in (q, k, v))
     out = F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, scale=scale, enable_gqa=True)

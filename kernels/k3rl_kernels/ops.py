@@ -88,14 +88,14 @@ def linear(x: Tensor, weight: Tensor) -> Tensor:
 def paged_attention(q: Tensor, k: Tensor, v: Tensor, table: Tensor, lengths: Tensor, scale: float) -> Tensor:
     """Attention of one query for each row, q [rows, heads, d], over that row's cache. No gradient.
 
-    k, v: [pages, key heads, page size, d], slices of one store's last dimension. The page size is 16, 32, 64, ...
+    k, v: [pages, key heads, page size, d], slices of one store's last dimension. A page has 16, 32 or 64 tokens.
     table: int64 [rows, most pages], each row's pages in order. lengths: int64 [rows], at least 1.
     """
     if k.stride() != v.stride() or k.stride(-1) != 1 or table.stride(-1) != 1 or q.shape[-1] != k.shape[-1]:
         raise ValueError("k and v must be slices of one store, k as wide as q, and the table's rows contiguous")
     if table.dtype != torch.long or lengths.dtype != torch.long or not lengths.is_contiguous():
         raise ValueError("table and lengths must be int64, and lengths contiguous")
-    out = cpu.paged_attention(q, k, v, table, lengths, scale)
+    out = None if os.environ.get("K3RL_KERNELS") else cpu.paged_attention(q, k, v, table, lengths, scale)
     return implementation(q).paged_attention(q, k, v, table, lengths, scale) if out is None else out
 
 

@@ -1,20 +1,22 @@
 """The two operations that bound decoding on a CPU, in C. Each returns None where PyTorch's version must serve."""
 
 import ctypes
-import os
 
 import torch
 from torch import Tensor
 
 from k3rl_kernels.cpu.build import kernel
 
-_MOST_ROWS = 128  # beyond which repacking the weights pays
+_PLAIN = Tensor, torch.nn.Parameter
+_MOST_ROWS = 96  # beyond which repacking the weights pays
 _LEAST_WEIGHTS = 2**16  # below which they stay in the processor's cache anyway
 
 
 def _serves(*tensors: Tensor) -> bool:
-    plain = all(type(x) in (Tensor, torch.nn.Parameter) and x.is_cpu and x.dtype == torch.float32 for x in tensors)
-    return plain and not os.environ.get("K3RL_KERNELS")
+    for x in tensors:
+        if type(x) not in _PLAIN or not x.is_cpu or x.dtype is not torch.float32:
+            return False
+    return True
 
 
 def linear(x: Tensor, weight: Tensor) -> Tensor | None:
@@ -22,7 +24,7 @@ def linear(x: Tensor, weight: Tensor) -> Tensor | None:
     if torch.is_grad_enabled() or outputs * width < _LEAST_WEIGHTS or x.shape[-1] != width:
         return None
     rows = x.numel() // width
-    if not (0 < rows <= _MOST_ROWS and _serves(x, weight) and weight.is_contiguous()):
+    if not (1 < rows <= _MOST_ROWS and _serves(x, weight) and weight.is_contiguous()):
         return None
     if not (run := kernel("linear", 6, K=width)):
         return None

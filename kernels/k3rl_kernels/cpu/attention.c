@@ -3,51 +3,64 @@
 #include "vectors.h"
 
 #define NONE -1e30f
+#define SPAN 256  // tokens whose scores are held at once
 
-// e^x for x <= 0, to the last bit or two. Unlike expf, it vectorises.
-static inline float exponential(float x) {
-    float held = x < -87.0f ? -87.0f : x;
-    int32_t n = (int32_t)(held * 1.44269504f - 0.5f), bits = (n + 127) << 23;
-    float r = held - n * 0.693359375f + n * 2.12194440e-4f, sum = 1.0f, power;
-    UNROLL for (int term = 7; term > 0; term--) sum = 1.0f + sum * (r * (1.0f / term));
-    memcpy(&power, &bits, sizeof power);
-    return x < -87.0f ? 0.0f : sum * power;
+INLINE floats dots(const float *q, const float *keys) {
+    floats parts[LANES] = {0}, rest = {0};
+    for (int d = 0; d + LANES <= DK; d += LANES)
+        UNROLL for (int t = 0; t < LANES; t++) parts[t] += AT(q + d) * AT(keys + t * WIDTH + d);
+    for (int d = DK - DK % LANES; d < DK; d++)
+        for (int t = 0; t < LANES; t++) rest[t] += q[d] * keys[t * WIDTH + d];
+    return sums_of(parts) + rest;
+}
+
+INLINE void add_weighted(float *sum, const float *weights, const float *values, int count) {
+    for (int d = 0; d + LANES <= DV; d += LANES) {
+        floats part = {0};
+        UNROLL for (int t = 0; t < LANES; t++)
+            if (t < count) part += weights[t] * AT(values + t * WIDTH + d);
+        AT(sum + d) += part;
+    }
+    for (int d = DV - DV % LANES; d < DV; d++)
+        for (int t = 0; t < MIN(count, LANES); t++) sum[d] += weights[t] * values[t * WIDTH + d];
 }
 
 static void attend(const float *q, const float *k, const float *v, int64_t page_stride, const int64_t *pages,
                    int64_t length, float scale, float *out) {
-    float largest[GROUP], total[GROUP] = {0}, sums[GROUP][DV] = {0};
+    float largest[GROUP], weights[GROUP][SPAN];
+    floats zero = {0}, totals[GROUP] = {0};
     for (int g = 0; g < GROUP; g++) largest[g] = NONE;
-    for (int64_t first = 0; first < length; first += PAGE, pages++) {
-        const float *keys = k + *pages * page_stride, *values = v + *pages * page_stride;
-        const float *next = k + pages[first + PAGE < length] * page_stride;
-        int count = MIN(PAGE, length - first);
-        float weights[GROUP][PAGE];
-        for (int t = 0; t < PAGE; t++) {
-            for (int d = 0; d < WIDTH; d += 16) __builtin_prefetch(next + t * WIDTH + d, 0, 2);
-            for (int g = 0; g < GROUP; g++) {
-                float dot = 0;
-#pragma omp simd reduction(+ : dot)
-                for (int d = 0; d < DK; d++) dot += q[g * DK + d] * keys[t * WIDTH + d];
-                weights[g][t] = t < count ? dot * scale : NONE;
-            }
+    memset(out, 0, GROUP * DV * sizeof(float));
+    for (; length > 0; length -= SPAN, pages += SPAN / PAGE) {
+#define TOKEN(t) (pages[(t) / PAGE] * page_stride + (t) % PAGE * WIDTH)
+        int count = MIN(SPAN, length);
+        for (int t = 0; t < count; t += LANES) {
+            const float *next = k + TOKEN(t + LANES < length ? t + LANES : t);
+            for (int d = 0; d < LANES * WIDTH; d += 16) __builtin_prefetch(next + d, 0, 2);
+            ints there = (ints){FROM(0, 1)} < count - t;
+            for (int g = 0; g < GROUP; g++)
+                AT(weights[g] + t) = where(there, dots(q + g * DK, k + TOKEN(t)) * scale, zero + NONE);
         }
         for (int g = 0; g < GROUP; g++) {
-            float top = largest[g], added = 0, sum[DV];
-#pragma omp simd reduction(max : top)
-            for (int t = 0; t < PAGE; t++) top = weights[g][t] > top ? weights[g][t] : top;
-#pragma omp simd reduction(+ : added)
-            for (int t = 0; t < PAGE; t++) added += weights[g][t] = exponential(weights[g][t] - top);
-            float kept = top == largest[g] ? 1.0f : exponential(largest[g] - top);
-            largest[g] = top, total[g] = total[g] * kept + added;
-            for (int d = 0; d < DV; d++) sum[d] = sums[g][d] * kept;
-            for (int t = 0; t < count; t++)
-                for (int d = 0; d < DV; d++) sum[d] += weights[g][t] * values[t * WIDTH + d];
-            memcpy(sums[g], sum, sizeof sum);
+            floats tops = zero + largest[g];
+            for (int t = 0; t < count; t += LANES) tops = where(AT(weights[g] + t) > tops, AT(weights[g] + t), tops);
+            float top = NONE;
+            for (int lane = 0; lane < LANES; lane++) top = tops[lane] > top ? tops[lane] : top;
+            float kept = exponential(zero + (largest[g] - top))[0];
+            largest[g] = top, totals[g] *= kept;
+            for (int d = 0; d < DV; d++) out[g * DV + d] *= kept;
+            for (int t = 0; t < count; t += LANES) totals[g] += AT(weights[g] + t) = exponential(AT(weights[g] + t) - top);
         }
+        for (int t = 0; t < count; t += LANES)
+            for (int g = 0; g < GROUP; g++)
+                if (count - t >= LANES) add_weighted(out + g * DV, weights[g] + t, v + TOKEN(t), LANES);
+                else add_weighted(out + g * DV, weights[g] + t, v + TOKEN(t), count - t);
     }
-    for (int g = 0; g < GROUP; g++)
-        for (int d = 0; d < DV; d++) out[g * DV + d] = sums[g][d] / total[g];
+    for (int g = 0; g < GROUP; g++) {
+        float total = 0;
+        for (int lane = 0; lane < LANES; lane++) total += totals[g][lane];
+        for (int d = 0; d < DV; d++) out[g * DV + d] /= total;
+    }
 }
 
 int run(const float *q, const float *k, const float *v, const int64_t *table, const int64_t *lengths, float *out,

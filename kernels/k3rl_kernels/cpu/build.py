@@ -12,8 +12,8 @@ from functools import cache
 from pathlib import Path
 
 _FOLDER = Path(__file__).parent
-_FLAGS = ["-O3", "-march=native", "-ffp-contract=fast", "-fno-trapping-math", "-fopenmp", "-shared", "-fPIC"]
-_FLAGS += ["-mprefer-vector-width=512"] if platform.machine() == "x86_64" else []
+_FLAGS = ["-O3", "-march=native", "-ffp-contract=fast", "-fopenmp", "-shared", "-fPIC"]
+
 Kernel = Callable[..., int]
 
 

@@ -6,28 +6,27 @@
 
 #define OUTPUTS (LANES == 16 ? 12 : 6)  // computed together; two vectors for each nearly fill the registers
 
-static inline __attribute__((always_inline)) void tile(const floats *columns, int stride, const float *weight,
-                                                       float *out, int rows, int64_t n, int outputs, int vectors) {
+INLINE void tile(const floats *columns, const float *weight, float *out, int rows, int64_t n, int outputs, int vectors) {
     floats sums[OUTPUTS][2] = {0};
     const float *next = weight + OUTPUTS * K;
     for (int k = 0; k < K; k++) {
         __builtin_prefetch(next + OUTPUTS * k, 0, 2);
         UNROLL for (int j = 0; j < outputs; j++)
-            UNROLL for (int v = 0; v < vectors; v++) sums[j][v] += weight[j * K + k] * columns[k * stride + v];
+            UNROLL for (int v = 0; v < vectors; v++) sums[j][v] += weight[j * K + k] * columns[k * vectors + v];
     }
     float done[OUTPUTS][2 * LANES];
     UNROLL for (int j = 0; j < outputs; j++)
-        UNROLL for (int v = 0; v < vectors; v++) *(floats *)&done[j][v * LANES] = sums[j][v];
+        UNROLL for (int v = 0; v < vectors; v++) AT(&done[j][v * LANES]) = sums[j][v];
     for (int row = 0; row < MIN(rows, vectors * LANES); row++)
         UNROLL for (int j = 0; j < outputs; j++) out[row * n + j] = done[j][row];
 }
 
-static inline __attribute__((always_inline)) void all_rows(const floats *columns, int vectors, const float *weight,
-                                                           float *out, int rows, int64_t n, int outputs) {
+INLINE void all_rows(const floats *columns, int vectors, const float *weight, float *out, int rows, int64_t n,
+                     int outputs) {
     for (int v = 0; v < vectors; v += 2) {
         float *place = out + v * LANES * n;
-        if (v + 1 < vectors) tile(columns + v * K, 2, weight, place, rows - v * LANES, n, outputs, 2);
-        else tile(columns + v * K, 1, weight, place, rows - v * LANES, n, outputs, 1);
+        if (v + 1 < vectors) tile(columns + v * K, weight, place, rows - v * LANES, n, outputs, 2);
+        else tile(columns + v * K, weight, place, rows - v * LANES, n, outputs, 1);
     }
 }
 

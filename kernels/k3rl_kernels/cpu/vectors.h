@@ -1,14 +1,45 @@
-// Vectors of floats as wide as this CPU's registers, in the notation of GCC and Clang.
+// Vectors as wide as this CPU's registers, in the notation of GCC and Clang.
 #include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
 
 #ifdef __AVX512F__
 #define LANES 16
+#define FROM(n, step) EIGHT(n, step), EIGHT(n + 8 * step, step)
 #else
 #define LANES 8
+#define FROM EIGHT
 #endif
-typedef float floats __attribute__((vector_size(4 * LANES), aligned(4)));
+#define EIGHT(n, s) n, n + s, n + 2 * s, n + 3 * s, n + 4 * s, n + 5 * s, n + 6 * s, n + 7 * s
+typedef float floats __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+typedef int32_t ints __attribute__((vector_size(4 * LANES)));
 
+#ifdef __clang__
+#define SHUFFLE(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
+#else
+#define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, (ints){__VA_ARGS__})
+#endif
+#define AT(address) (*(floats *)(address))
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define UNROLL _Pragma("GCC unroll 32")
+#define INLINE static inline __attribute__((always_inline))
+
+INLINE floats where(ints mask, floats a, floats b) { return (floats)(((ints)a & mask) | ((ints)b & ~mask)); }
+
+// Lane n of the result is the sum of the lanes of parts[n].
+INLINE floats sums_of(floats parts[LANES]) {
+    UNROLL for (int count = LANES / 2; count; count /= 2)
+        UNROLL for (int n = 0; n < count; n++)
+            parts[n] = SHUFFLE(parts[2 * n], parts[2 * n + 1], FROM(0, 2)) +
+                       SHUFFLE(parts[2 * n], parts[2 * n + 1], FROM(1, 2));
+    return parts[0];
+}
+
+// e^x for x <= 0, to the last bit or two: 2^n times a series in the remainder.
+INLINE floats exponential(floats x) {
+    floats zero = {0}, sum = zero + 1;
+    ints n = __builtin_convertvector(where(x < -87, zero, x) * 1.44269504f - 0.5f, ints);
+    floats whole = __builtin_convertvector(n, floats), rest = x - whole * 0.693359375f + whole * 2.12194440e-4f;
+    UNROLL for (int term = 7; term > 0; term--) sum = 1 + sum * (rest * (1.0f / term));
+    return where(x < -87, zero, sum * (floats)((n + 127) << 23));
+}

@@ -64,6 +64,12 @@ def test_a_narrowed_distribution_is_the_one_reported(top_k, top_p, kept):
     assert logprobs == pytest.approx((probabilities / probabilities[:kept].sum()).log()[tokens].tolist(), abs=1e-6)
 
 
+def test_a_large_vocabulary_inverts_its_distribution_function():
+    logits, draws = 3 * torch.randn(200, 1000), uniforms(range(200), [7] * 200)
+    expected = torch.searchsorted(logits.double().softmax(-1).cumsum(-1), draws[:, None])[:, 0]
+    assert sample(logits, [1.0] * 200, draws)[0] == expected.tolist()
+
+
 def test_draws_are_splitmix64():
     assert uniforms([0], [1]).item() == (0xE220A8397B1DCDAF >> 11) / 2**53
 
