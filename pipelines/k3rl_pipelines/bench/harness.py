@@ -24,6 +24,16 @@ def peak_gib() -> float:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**30 if sys.platform == "darwin" else 2**20)
 
 
+def matmul_peak() -> float:
+    """FP32 operations a second, in the best of twenty large products."""
+    x, times = torch.randn(2048, 2048), []
+    for _ in range(20):
+        started = time.perf_counter()
+        x @ x
+        times.append(time.perf_counter() - started)
+    return 2 * 2048**3 / min(times)
+
+
 def _side(work: Callable[..., Figures], *arguments: object) -> Figures:
     sys.stdout = sys.stderr
     tune_process(available_cores())  # the peer gets the same threads and the same allocator

@@ -15,7 +15,17 @@ from k3rl.optim.optimizer import OptimizerConfig
 from k3rl.rollout import Episode, Group, RolloutConfig, Runner
 from k3rl.train.objective import group_advantages
 from k3rl.train.policy import PolicyConfig, train_policy
-from k3rl_pipelines.bench.harness import MODEL, SYSTEM, Figures, compare, isolated, time_steps, time_trl, word_problem
+from k3rl_pipelines.bench.harness import (
+    MODEL,
+    SYSTEM,
+    Figures,
+    compare,
+    isolated,
+    matmul_peak,
+    time_steps,
+    time_trl,
+    word_problem,
+)
 from k3rl_sandbox import Sandboxes
 
 STEPS, PROBLEMS, SAMPLES, MAX_TOKENS, LR = 2, 2, 8, 192, 1e-6
@@ -52,9 +62,16 @@ def _k3rl() -> Figures:
         pairs = (pair for group in groups for pair in zip(group, group_advantages([e.score for e in group])))
         return [torch.full((episode.trajectory.generated_tokens,), gain) for episode, gain in pairs], {}
 
+    peak = matmul_peak()
     seconds, steps = time_steps(train_policy(model, runner, problem, advantages, config), WARM_UP)
     kept = "mean_tokens", "rollout_seconds", "update_seconds", "logprob_gap_max"
-    return {"seconds": seconds} | {name: fmean(step[name] for step in steps) for name in kept}
+    figures = {"seconds": seconds} | {name: fmean(step[name] for step in steps) for name in kept}
+    # Useful work is 2 operations for each weight and sampled token in generation, and 6 in training.
+    tokens, weights = figures["mean_tokens"] * PROBLEMS * SAMPLES, sum(x.numel() for x in model.parameters())
+    for part, name, operations in ("rollout", "generation", 2), ("update", "training", 6):
+        figures[f"{name}_tokens_per_second"] = speed = tokens / figures[f"{part}_seconds"]
+        figures[f"{name}_share_of_peak"] = speed * operations * weights / peak
+    return figures | {"matmul_peak_gflops": peak / 1e9}
 
 
 def _trl() -> Figures:
