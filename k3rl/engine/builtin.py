@@ -44,6 +44,13 @@ class BuiltinEngine:
     def busy(self) -> bool:
         return bool(self._rows)
 
+    @property
+    def cache_bytes(self) -> int:
+        """In use on the device, by running sequences and by cached prefixes."""
+        pages = self._capacity.pages - self._cache.pages.free
+        states = len(self._prefilling) + len(self._decoding) + self._cache.prefixes.checkpoints
+        return pages * self._shape.page_bytes + states * self._shape.state_bytes
+
     def submit(self, request: Request) -> None:
         if not request.tokens or request.max_tokens < 1 or request.key in self._rows:
             raise ValueError("A request needs a prompt, room for one more token, and a key that is not running.")
@@ -123,10 +130,12 @@ class BuiltinEngine:
 
     def _prefill(self) -> None:
         """Read `prefill_tokens` of the prompts. Each one's last token is left to the decoding step."""
-        rows, lengths, room = [], [], self._config.prefill_tokens
+        rows, lengths, room = list[Row](), list[int](), self._config.prefill_tokens
         for row in self._prefilling:
             if length := min(room, len(row.tokens) - 1 - row.length):
-                rows, lengths, room = [*rows, row], [*lengths, length], room - length
+                rows.append(row)
+                lengths.append(length)
+                room -= length
         past = [Memory(row.length, row.states) for row in rows]
         self._features(rows, lengths, layout := Prefill(self._cache.pages, [row.table for row in rows], past, lengths))
         for row, memory in zip(rows, layout.memories):

@@ -40,7 +40,7 @@ class _Paged:
         return chosen
 
 
-class Prefill(_Paged, Packed):  # type: ignore[misc]
+class Prefill(_Paged, Packed):
     """Several tokens of each sequence. `past` gives lengths and states, and `memories` gets the new states."""
 
     def __init__(self, pages: Pages, tables: Sequence[list[int]], past: Sequence[Memory], lengths: list[int]) -> None:

@@ -50,6 +50,10 @@ class Prefixes:
         """Pages that are free or can be made so."""
         return self._pages.free + len(self._idle)
 
+    @property
+    def checkpoints(self) -> int:
+        return len(self._checkpoints)
+
     def knows(self, key: int) -> bool:
         return key in self._owned
 

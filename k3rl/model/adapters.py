@@ -27,13 +27,14 @@ class Adapters:
     """Those that `lora.load_adapter` has given the model. None names the active one, and "" the bare base."""
 
     def __init__(self, model: LanguageModel) -> None:
-        self._model, self._layers = model, [part for part in model.modules() if hasattr(part, "lora_A")]
+        layers: dict[str, Any] = {path: part for path, part in model.named_modules() if hasattr(part, "lora_A")}
+        self._model, self._layers = model, list(layers.values())
         self._names = {name for layer in self._layers for name in layer.lora_A}
         # Decoding reads kv_b_proj's weight itself, and the head is read as a matrix.
         self._unmixable = {
             name
-            for path, layer in model.named_modules()
-            for name in getattr(layer, "lora_A", ())
+            for path, layer in layers.items()
+            for name in layer.lora_A
             if name in layer.lora_variant or path.endswith(("kv_b_proj", "lm_head"))
         }
 

@@ -32,6 +32,8 @@ class _Norm(nn.Module):
     variance_epsilon: float
 
     def forward(self, x: Tensor) -> Tensor:
+        if not torch.is_grad_enabled():  # one call from Python instead of seven
+            return torch.rms_norm(x, x.shape[-1:], self.weight, self.variance_epsilon)
         return kernels.rms_norm(x, self.weight.float(), self.variance_epsilon)
 
 

@@ -1,28 +1,31 @@
 // Attention of one query for each row over that row's pages, read where they lie.
-// Constants: GROUP query heads share a key head; keys are DK wide and values DV; a page has PAGE tokens, WIDTH apart.
+// Constants: GROUP query heads share a key head; keys are DK wide and values DV, both at least 16;
+// a page has PAGE tokens, WIDTH apart.
 #include "vectors.h"
 
 #define NONE -1e30f
 #define SPAN 256  // tokens whose scores are held at once
 
+// Where a width is no multiple of LANES, its last vector overlaps the one before, and only the new lanes count.
+#define EACH_VECTOR(d, width) for (int n = 0, d = 0; n < width; n += LANES, d = MIN(n, width - LANES))
+#define NEW_LANES(x) where((ints){FROM(0, 1)} >= n - d, x, (floats){0})
+
 INLINE floats dots(const float *q, const float *keys) {
-    floats parts[LANES] = {0}, rest = {0};
-    for (int d = 0; d + LANES <= DK; d += LANES)
-        UNROLL for (int t = 0; t < LANES; t++) parts[t] += AT(q + d) * AT(keys + t * WIDTH + d);
-    for (int d = DK - DK % LANES; d < DK; d++)
-        for (int t = 0; t < LANES; t++) rest[t] += q[d] * keys[t * WIDTH + d];
-    return sums_of(parts) + rest;
+    floats parts[LANES] = {0};
+    EACH_VECTOR(d, DK) {
+        floats query = DK % LANES ? NEW_LANES(AT(q + d)) : AT(q + d);
+        UNROLL for (int t = 0; t < LANES; t++) parts[t] += query * AT(keys + t * WIDTH + d);
+    }
+    return sums_of(parts);
 }
 
 INLINE void add_weighted(float *sum, const float *weights, const float *values, int count) {
-    for (int d = 0; d + LANES <= DV; d += LANES) {
+    EACH_VECTOR(d, DV) {
         floats part = {0};
         UNROLL for (int t = 0; t < LANES; t++)
             if (t < count) part += weights[t] * AT(values + t * WIDTH + d);
-        AT(sum + d) += part;
+        AT(sum + d) += DV % LANES ? NEW_LANES(part) : part;
     }
-    for (int d = DV - DV % LANES; d < DV; d++)
-        for (int t = 0; t < MIN(count, LANES); t++) sum[d] += weights[t] * values[t * WIDTH + d];
 }
 
 static void attend(const float *q, const float *k, const float *v, int64_t page_stride, const int64_t *pages,

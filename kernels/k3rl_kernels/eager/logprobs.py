@@ -6,7 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from k3rl_kernels.eager.overhead import call
+
 SLICE = 2048
+_MOST_KEPT = 2**27  # logits that wait for the backward pass, which computes any others again
 
 
 def gradients(
@@ -35,11 +38,14 @@ class _Logprobs(torch.autograd.Function):
     def forward(ctx: Any, hidden: Tensor, head: Tensor, targets: Tensor, temperature: float) -> Tensor:
         chosen = hidden.new_zeros(len(hidden), 1, dtype=torch.float32)
         total = torch.full_like(chosen, -torch.inf)
+        ctx.kept = {}
         for first in range(0, len(head), SLICE):
             logits = (hidden @ head[first : first + SLICE].T).float()
             column, inside = _locate(targets, first, logits.shape[1])
             chosen = torch.where(inside, logits.div_(temperature).gather(1, column), chosen)
             total = torch.logaddexp(total, logits.logsumexp(1, keepdim=True))
+            if ctx.needs_input_grad[0] and len(hidden) * (first + SLICE) <= _MOST_KEPT:
+                ctx.kept[first] = logits
         ctx.temperature = temperature
         ctx.save_for_backward(hidden, head, targets, total)
         return (chosen - total)[:, 0]
@@ -51,11 +57,13 @@ class _Logprobs(torch.autograd.Function):
 
         def d_logits_of(first: int, rows: Tensor) -> Tensor:
             column, inside = _locate(targets, first, len(rows))
-            d_logits = (hidden @ rows.T).float().div_(ctx.temperature).sub_(total).exp_().mul_(-d_out)
+            if (logits := ctx.kept.pop(first, None)) is None:
+                logits = (hidden @ rows.T).float().div_(ctx.temperature)
+            d_logits = logits.sub_(total).exp_().mul_(-d_out)
             return d_logits.scatter_add_(1, column, d_out * inside).to(head.dtype)
 
         return *gradients(hidden, head, ctx.needs_input_grad[1], SLICE, d_logits_of), None, None
 
 
 def token_logprobs(hidden: Tensor, head: Tensor, targets: Tensor, temperature: float) -> Tensor:
-    return _Logprobs.apply(hidden, head, targets, temperature)
+    return call(_Logprobs, hidden, head, targets, temperature)

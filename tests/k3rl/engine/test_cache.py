@@ -45,6 +45,7 @@ def test_conversations_under_any_pressure_give_the_uncached_results(seed):
             running[key] = Request(key, tuple(talks[key]), rng.randint(1, 24), frozenset([3]), seed=key)
             engine.submit(running[key])
         ended, chance = engine.step(), rng.random()
+        assert engine.cache_bytes <= engine._config.cache_gib * 2**30
         if chance < 0.02:
             ended += engine.abort()
         elif chance < 0.08 and (left := sorted(running.keys() - {c.key for c in ended})):
