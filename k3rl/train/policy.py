@@ -128,8 +128,9 @@ def train_policy(
             engine.weights_changed(step + 1)
 
             outcomes = team.gather([_outcome(episode, verify) | judged for group in groups for episode in group])
-            if (empty := 0 if outcomes else empty + 1) == _MOST_EMPTY_STEPS:
-                raise RunError(f"Every episode of {empty} steps in a row was lost. See the warnings above.")
+            if (empty := 0 if outcomes else empty + 1) == min(_MOST_EMPTY_STEPS, config.steps):
+                failure = next((f" The last: {e.failure}" for g in finished[::-1] for e in g if e.failure), "")
+                raise RunError(f"Every episode of {empty} steps in a row was lost. See the warnings above.{failure}")
             names = dict.fromkeys(name for outcome in outcomes for name in outcome)
             counts = team.gather([_counts(finished, scheduler) | {"resumed": resumed}])
             paused = int(sum(own["paused"] for own in counts))

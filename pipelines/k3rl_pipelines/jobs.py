@@ -166,11 +166,8 @@ class Worker:
         chat, ledger = load_chat(self.run.model("sft")), self._ledger(sum(map(len, cells.values())))
         played: list[Episode] = []
         for job, episodes in batches.items():
-            play = play_with(
-                self.bench.runner(self.bench.open_to_sample(self.run.model(job)), chat), config.temperature
-            )
-            played += ledger.played(job.rpartition("/")[2], episodes, play)
-            self.bench.engines.close()
+            runner = self.bench.runner(self.bench.open_to_sample(self.run.model(job)), chat)
+            played += ledger.played(job.rpartition("/")[2], episodes, play_with(runner, config.temperature))
         rows = (
             {"task": e.task.id, "source": e.task.source, "effort": e.effort, "ending": e.ending, "score": e.score}
             | {"text": "\n\n".join(chat.decode(segment.tokens) for segment in e.trajectory.segments)}
