@@ -60,12 +60,17 @@ def atomic(path: Path) -> Iterator[Path]:
         remove(scratch)
 
 
+def is_full_disk(error: Exception) -> bool:
+    """By its text, since libraries wrap the OSError in their own."""
+    return any(os.strerror(number) in str(error) for number in (errno.ENOSPC, errno.EDQUOT))
+
+
 @contextmanager
 def explaining_a_full_disk(folder: Path) -> Iterator[None]:
     try:
         yield
-    except Exception as error:  # by its text, since libraries wrap the OSError in their own
-        if isinstance(error, RunError) or not any(os.strerror(n) in str(error) for n in (errno.ENOSPC, errno.EDQUOT)):
+    except Exception as error:
+        if isinstance(error, RunError) or not is_full_disk(error):
             raise
         raise RunError(
             f"A disk is full ({error}). What {folder} holds is sound: make room, and the same command goes on."

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from k3rl.engine import Completion, Request
 from k3rl.env import Context, State
+from k3rl.files import is_full_disk
 from k3rl.rollout.episode import Ending, Episode
 from k3rl.rollout.failures import FAILURES, goes_again, rewarding
 from k3rl.rollout.journal import Journal
@@ -161,6 +162,8 @@ class Player:
         try:
             await SavedEpisode(self.episode, data, record).write(folder, self.journal.box)
         except (SandboxError, SandboxDied) as error:
+            if is_full_disk(error):  # the checkpoint fails, so that it does not replace one that has the episode
+                raise OSError(str(error)) from error
             _log.warning("A sandbox could not be saved, so its episode is kept as it was before: %s", error)
             return False
         if (tokens := self.episode.trajectory.generated_tokens) > self._furthest:

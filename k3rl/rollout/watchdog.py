@@ -93,6 +93,7 @@ def _start_watching(process: int) -> None:
 async def time_limit(seconds: float) -> AsyncIterator[None]:
     """Raises `Overdue`. Code that blocks can be interrupted only on the main thread."""
     limit, timeout = _Limit(loop := asyncio.get_running_loop(), seconds), asyncio.timeout(None)
+    timer: asyncio.TimerHandle
 
     def beat() -> None:
         nonlocal timer
