@@ -25,7 +25,7 @@ class SynthesisConfig(Settings):
 
 
 def plan_episodes(environment: Environment, domain: str, count: int, seed: int) -> Iterator[Episode]:
-    for n, task in enumerate(environment.training_tasks(count, derive("synth", seed, domain))):
+    for n, task in zip(range(count), environment.training_stream(derive("synth", seed, domain))):
         yield Episode(domain, task, EFFORTS[n % 3], own := derive("synth", seed, domain, n), own)
 
 

@@ -60,10 +60,11 @@ class RunDirectory:
     def rewind(self, job: str) -> int:
         """Remove what an interrupted attempt at `job` left after its last sound checkpoint. Returns the steps kept.
 
-        It writes nothing, so it also works on a full disk.
+        It only renames, deletes and truncates, so it also works on a full disk.
         """
         folder, metrics = self.path / job, self.metrics_file(job)
-        make_folder(folder)
+        with explaining_a_full_disk(self.path):
+            make_folder(folder)
         sound = checkpoint.recover(self.checkpoints(job))
         for path in {*folder.iterdir(), *folder.parent.glob(f".{folder.name}.*")}:
             if path not in (metrics, self.checkpoints(job), self.played(job)):
