@@ -5,11 +5,12 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import Literal, NamedTuple, Protocol
 
+from k3rl.chat.calls import HERMES, Tools
 from k3rl.chat.messages import ChatFormat
 from k3rl.chat.template import Template
 from k3rl.chat.xtml import Xtml
 
-_THINK, _END_THINK, _CALL, _END_CALL = "<think>", "</think>", "<tool_call>", "</tool_call>"
+_CALL, _END_CALL = "<tool_call>", "</tool_call>"
 _NAMED = re.compile(r'\s*\{\s*"name":\s*"([^"]+)"(?:,\s*"arguments":)?(.*)', re.DOTALL)
 
 
@@ -28,9 +29,9 @@ class Reader(Protocol):
         """What is now certain. Half a character, marker or call waits for the next token."""
 
 
-def reader_for(chat: ChatFormat) -> Reader:
+def reader_for(chat: ChatFormat, tools: Tools = ()) -> Reader:
     assert isinstance(chat, Xtml | Template)
-    return _XtmlReader(chat) if isinstance(chat, Xtml) else _TemplateReader(chat)
+    return _XtmlReader(chat) if isinstance(chat, Xtml) else _TemplateReader(chat, tools)
 
 
 def scan(text: str, markers: Iterable[str]) -> tuple[str, str, str]:
@@ -100,18 +101,26 @@ class _XtmlReader:
 class _TemplateReader:
     """Markers are found in the text, since they need not be tokens. Like `parse`, it trims space around them."""
 
-    def __init__(self, chat: Template) -> None:
+    def __init__(self, chat: Template, tools: Tools) -> None:
         self._chat, self._characters, self.thinking = chat, _Characters(chat.decode), chat._thinks
-        self._markers = [_CALL, _END_CALL] + [_THINK, _END_THINK] * chat._thinks
+        self._think, self._end_think, self._tools = chat._habits.think, chat._habits.end_think, tools
+        # Calls in any other syntax are read when the reply ends: `_rest` is its text from the first of them on.
+        self._opener, self._rest = chat._syntax.opener if tools and chat._syntax is not HERMES else "", ""
+        self._markers = [self._opener or _CALL, _END_CALL] + [self._think, self._end_think] * chat._thinks
         added = chat._tokenizer.added_tokens_decoder
-        self._silent = {n for n, token in added.items() if token.special and token.content not in self._markers}
-        self._inside = _THINK if chat._cue_opens_think else ""
+        self._silent = {
+            n for n, token in added.items() if token.special and token.content not in "".join(self._markers)
+        }
+        self._inside = self._think if chat._cue_opens_think else ""
         self._held = self._space = self._block = ""
         self._begun: set[str] = set()
 
     def read(self, token: int) -> list[Piece]:
         if token in self._chat.stop_tokens:
-            return self._take(self._held) + self._enter("")
+            return self._last_calls() if self._rest else self._take(self._held) + self._enter("")
+        if self._rest:
+            self._rest += self._characters.add(token)
+            return []
         if token in self._silent:
             return []
         pieces, self._held = [], self._held + self._characters.add(token)
@@ -120,13 +129,23 @@ class _TemplateReader:
             pieces += self._take(text)
             if not marker:
                 return pieces
-            if self._inside != _THINK or marker == _END_THINK:  # a call that is only thought of is not made
+            if marker == self._opener and not self._inside:
+                self._rest, self.thinking = marker + self._held, False
+                return pieces
+            if self._inside != self._think or marker == self._end_think:  # a call that is only thought of is not made
                 pieces += self._enter(marker)
+
+    def _last_calls(self) -> list[Piece]:
+        try:
+            text, calls = self._chat._syntax.split(self._rest, self._tools)
+        except (ValueError, RecursionError):
+            text, calls = self._rest, ()
+        return self._say("content", text) + [Piece("call", json.dumps(call.arguments), call.name) for call in calls]
 
     def _enter(self, marker: str) -> list[Piece]:
         block, self._block, self._space = self._block, "", ""
-        self._inside = marker if marker in (_THINK, _CALL) else ""
-        self.thinking &= marker == _THINK
+        self._inside = marker if marker in (self._think, _CALL) else ""
+        self.thinking &= marker == self._think
         if garbled := _NAMED.match(block):
             return [Piece("call", garbled[2].strip(), garbled[1])]
         return self._say("content", block)

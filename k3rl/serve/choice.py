@@ -35,7 +35,7 @@ class Choice:
         send: Callable[[Row | Exception], None],
     ) -> None:
         self._chat, self._asked, self._index, self._first, self.send = chat, asked, index, first, send
-        self._reader, self._must_call = reader_for(chat), bool(asked.forced)
+        self._reader, self._must_call = reader_for(chat, asked.tools or ()), bool(asked.forced)
         self._thought: list[str] = []
         self._tokens: list[Row] = []  # log-probabilities that wait for a delta
         self._held = ""  # content that may yet become a stop sequence
@@ -94,7 +94,7 @@ class Choice:
 
     def _force_call(self) -> None:
         first, opening = self._first, call_opening(self._chat, "".join(self._thought), self._asked.forced)
-        self._reader, self._must_call, self._read = reader_for(self._chat), False, 0
+        self._reader, self._must_call, self._read = reader_for(self._chat, self._asked.tools or ()), False, 0
         for token in opening:
             self._reader.read(token)
         if (room := first.max_tokens - max(self.sampled, len(opening))) < 1:

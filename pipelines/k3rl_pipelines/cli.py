@@ -125,6 +125,7 @@ def bench(name: Benchmark, as_json: Json = False) -> None:
 app.command()(cli_serve.serve)
 app.command()(cli_data.collect)
 app.command()(cli_data.tasks)
+app.add_typer(cli_data.app, name="data")
 app.add_typer(cli_env.app, name="env")
 app.add_typer(cli_sandbox.app, name="sandbox")
 app.add_typer(cli_rollouts.app, name="rollouts")

@@ -8,13 +8,13 @@ from k3rl import InputError
 from k3rl.chat import Message
 from k3rl.files import write_lines
 from k3rl_envs.registry import load_environment
-from k3rl_pipelines.cli_data import app
+from k3rl_pipelines.cli import app
 from k3rl_pipelines.recipe_file import load_recipe
 from k3rl_sandbox import Sandboxes
 
 
 def data(*arguments, **variables):
-    return CliRunner().invoke(app, list(map(str, arguments)), env=variables)
+    return CliRunner().invoke(app, ["data", *map(str, arguments)], env=variables)
 
 
 def chat(*texts):

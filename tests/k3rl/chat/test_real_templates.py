@@ -1,5 +1,6 @@
 """Real models' templates, as TRL ships them, over small tokenizers. `apply_chat_template` is the oracle."""
 
+import json
 import random
 import re
 from functools import cache
@@ -13,6 +14,7 @@ from transformers import PreTrainedTokenizerFast
 
 from k3rl import InputError
 from k3rl.chat import Conversation, Message, ToolCall, render
+from k3rl.chat.reader import reader_for
 from k3rl.chat.template import Template
 
 WITH_TOOLS = ["qwen2_5", "qwen3", "qwen3_coder", "qwen3_5_think", "llama3_1", "mistral_medium_3_5", "glm4moe"]
@@ -108,6 +110,20 @@ def test_calls_and_results_have_the_templates_own_tokens(name):
     expected = oracle(name, messages, TOOLS, cue=True)
     assert continued(chat, messages, TOOLS) == chat.prompt(Conversation(messages, TOOLS)) == expected
     assert chat.parse(chat.reply(calling), TOOLS).message == calling
+
+
+@pytest.mark.parametrize("name", EVERY)
+def test_a_served_reply_is_read_as_it_was_written(name):
+    chat, calls = model(name)[1], (CALL,) * (1 if name == "llama3_1" else 2)
+    for message in (
+        Message("assistant", "Yes.", "Well" * (name in THINKERS), calls),
+        Message("assistant", '{"name": 1}'),
+    ):
+        reader = reader_for(chat, TOOLS)
+        pieces = [piece for token in chat.reply(message) for piece in reader.read(token)]
+        texts = ("".join(p.text for p in pieces if p.kind == kind) for kind in ("content", "reasoning_content"))
+        made = tuple(ToolCall(p.tool, json.loads(p.text)) for p in pieces if p.kind == "call")
+        assert Message("assistant", *texts, made) == message
 
 
 @pytest.mark.parametrize("name", THINKERS)
