@@ -1,0 +1,155 @@
+"""Looks on while a job trains: it measures entropy and expert load, and keeps a few whole groups of each step."""
+
+import hashlib
+import json
+import random
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack
+from itertools import groupby, pairwise
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from k3rl import samples
+from k3rl.chat import ChatFormat
+from k3rl.model.base import LanguageModel
+from k3rl.model.k3.router import Router
+from k3rl.rollout import Episode, Group
+from k3rl.team import SOLO, Team
+from k3rl.train.trainer import Metrics
+from k3rl.trajectory import Segment
+
+#: Is shown a step's finished groups, and the per-token advantages of each of their segments that has sampled tokens.
+Observer = Callable[[list[Group], list[Tensor]], None]
+_MOST_TOKENS = 2**18  # of one step's kept groups, unless the first alone has more
+_LOADS = 50  # steps of one job whose whole table of loads is kept
+_PREVIEW = 300  # characters
+
+
+class Recorder:
+    """Keeps about `episodes` episodes a step. If `taught`, advantages are a teacher's rewards, and nothing is scored."""
+
+    def __init__(
+        self,
+        folder: Path,
+        model: LanguageModel,
+        chat: ChatFormat | None = None,
+        episodes: int = 0,
+        team: Team = SOLO,
+        taught: bool = False,
+    ) -> None:
+        self._folder, self._chat, self._episodes, self._team, self._taught = folder, chat, episodes, team, taught
+        self._routers = [part for part in model.modules() if isinstance(part, Router)]
+        self._counts: dict[Router, Tensor] = {}
+        self._groups: list[list[tuple[Episode, Tensor]]] = []  # each episode with its sampled tokens' advantages
+
+    def observe(self, groups: list[Group], advantages: list[Tensor]) -> None:
+        unread = iter(advantages)
+        for group in groups:
+            parts = ([next(unread) for segment in e.trajectory.segments if segment.logprobs] for e in group)
+            self._groups.append([(e, torch.cat(own) if own else torch.empty(0)) for e, own in zip(group, parts)])
+
+    def follow(self, steps: Iterable[Metrics], total: int) -> Iterator[Metrics]:
+        """`steps` with more metrics. Every member of the team reads them all."""
+        with ExitStack() as hooks:
+            for router in self._routers:
+                hooks.enter_context(router.register_forward_hook(self._count))
+            for metrics in steps:
+                step = int(metrics["step"])
+                if self._routers:
+                    metrics = metrics | self._expert_load(step, total)
+                if self._chat:
+                    metrics = metrics | self._exploration()
+                    self._keep(step, self._chat)
+                self._groups, self._counts = [], {}
+                yield metrics
+
+    def _count(self, router: Any, _: Any, routed: tuple[Tensor, Tensor]) -> None:
+        # Only the update has gradients. A layer that it computes twice counts twice, which leaves the shares alone.
+        if torch.is_grad_enabled():
+            counts = torch.bincount(routed[0].flatten(), minlength=len(router.weight))
+            self._counts[router] = counts + self._counts.get(router, 0)
+
+    def _expert_load(self, step: int, total: int) -> Metrics:
+        none = torch.zeros(len(self._routers[0].weight), dtype=torch.long, device="cpu")
+        self._team.reduce([counts := torch.stack([self._counts.get(router, none).cpu() for router in self._routers])])
+        if not counts.any(1).all():  # a step with no update
+            return {}
+        load = counts / counts.double().mean(1, keepdim=True)
+        if self._team.leads and samples.is_spaced(step, max(step, total), _LOADS):
+            samples.write_load(self._folder, step, load.round(decimals=2).tolist())
+        return {"expert_load_max": load.max().item(), "idle_experts": (counts == 0).double().mean().item()}
+
+    def _exploration(self) -> Metrics:
+        """A sampled token's negative log-probability is an unbiased estimate of the sampler's entropy there."""
+        logprobs = [s.logprobs for group in self._groups for e, _ in group for s in e.trajectory.segments]
+        equal = sum(not any(gains.any() for _, gains in group) for group in self._groups)
+        own = -sum(map(sum, logprobs)), sum(map(len, logprobs)), equal, len(self._groups)
+        nats, tokens, equal, groups = map(sum, zip(*self._team.gather([own])))
+        return {"entropy": nats / tokens} | ({} if self._taught else {"equal_groups": equal / groups}) if tokens else {}
+
+    def _keep(self, step: int, chat: ChatFormat) -> None:
+        sizes = [(len(g), sum(len(s.tokens) for e, _ in g for s in e.trajectory.segments)) for g in self._groups]
+        offered = self._team.gather([(self._team.rank, place, *size) for place, size in enumerate(sizes)])
+        random.Random(step).shuffle(offered)  # the first to finish would be the shortest
+        rows, episodes, tokens = [], 0, 0
+        for number, (rank, place, count, length) in enumerate(offered):
+            episodes, tokens = episodes + count, tokens + length
+            if not self._episodes or (number and (episodes > self._episodes or tokens > _MOST_TOKENS)):
+                break
+            for episode, gains in self._groups[place] if rank == self._team.rank else ():
+                rows.append({"group": number} | _describe(episode, gains, chat, self._taught))
+        if (rows := self._team.gather(rows)) and self._team.leads:
+            samples.write_episodes(self._folder, step, time.time(), rows)
+
+
+def token_texts(chat: ChatFormat, tokens: Sequence[int]) -> list[str]:
+    """Each token's text. A character that spans tokens goes with the last of them."""
+    texts, before, start = [], 0, 0
+    for end in range(1, len(tokens) + 1):
+        text = chat.decode(tokens[before:end])  # after the one before, since a tokenizer may drop a leading space
+        if text.endswith("\ufffd") and end - start < 8 and end < len(tokens):
+            texts.append("")
+        else:
+            texts.append(text[len(chat.decode(tokens[before:start])) :])
+            before, start = start, end
+    return texts
+
+
+def _runs(segment: Segment, chat: ChatFormat, rewards: Iterator[float] | None) -> Iterator[samples.Row]:
+    """A context, cut wherever its author changes. A sampled run has the `policy` version that wrote it."""
+    versions = iter(segment.versions)
+    authors = (next(versions) if sampled else None for sampled in segment.loss_mask)
+    for version, run in groupby(zip(authors, segment.tokens), lambda pair: pair[0]):
+        tokens = [token for _, token in run]
+        row: samples.Row = {"policy": version, "text": chat.decode(tokens)}
+        if version is not None and rewards:
+            row |= {"tokens": token_texts(chat, tokens), "rewards": [round(next(rewards), 3) for _ in tokens]}
+        yield row
+
+
+def _describe(episode: Episode, gains: Tensor, chat: ChatFormat, taught: bool) -> samples.Row:
+    conversations, segments = [*episode.earlier, episode.conversation], episode.trajectory.segments
+    turns = [m for c in conversations for m in c.messages[c.given :] if m.role == "assistant"]
+    mean, rewards = gains.mean().item() if len(gains) else 0.0, iter(gains.tolist()) if taught else None
+    scores = {"success": episode.success, "reward": episode.reward, "advantage": mean}
+    identity = json.dumps([episode.seed, episode.effort, [segment.tokens for segment in segments]])
+    return ({"teacher_reward": mean} if taught else scores) | {
+        "id": hashlib.sha256(identity.encode()).hexdigest()[:16],
+        "domain": episode.domain,
+        "effort": episode.effort,
+        "task": episode.task.id,
+        "ending": episode.ending,
+        "tokens": episode.trajectory.generated_tokens,
+        # The weights change only while every episode is paused.
+        "pauses": sum(a != b for a, b in pairwise(version for s in segments for version in s.versions)),
+        "calls": sum(len(turn.tool_calls) for turn in turns),
+        "tools": sorted({call.name[:_PREVIEW] for turn in turns for call in turn.tool_calls})[:10],
+        "prompt": episode.task.prompt[:_PREVIEW],
+        "answer": turns[-1].content[:_PREVIEW] if turns else "",
+        "conversations": [conversation.to_json() for conversation in conversations],
+        "contexts": [list(_runs(segment, chat, rewards)) for segment in segments],
+    }

@@ -1,0 +1,75 @@
+"""`activity.json`: what the latest `k3rl run` in a folder is doing, or how it ended."""
+
+import fcntl
+import os
+import socket
+import sys
+import time
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from k3rl.files import read_json, write_json
+from k3rl.secrets import hide, scrub
+
+LOCK = ".lock"
+_FILE = "activity.json"
+_BEAT_SECONDS, _SILENT_SECONDS = 10, 120
+
+
+def _command() -> list[str]:
+    """Empty for a run that was started from Python."""
+    words = (word.partition("=") for word in sys.argv[1:])
+    safe = [key + sign + hide(value, key) if sign else key for key, sign, value in words]
+    return ["k3rl", *map(scrub, safe)] if sys.argv[1:2] == ["run"] else []
+
+
+class Activity:
+    """It never raises, so that a full disk is reported by the work that it stops."""
+
+    def __init__(self, folder: Path) -> None:
+        self._path, self._beaten = folder / _FILE, time.monotonic()
+        self._stored: dict[str, Any] = {"version": 1, "host": socket.gethostname(), "pid": os.getpid()}
+        self._write(command=_command(), folder=str(Path.cwd()), state="running", running=[], error="")
+
+    def _write(self, **changes: Any) -> None:
+        self._stored |= changes
+        with suppress(OSError):
+            write_json(self._path, self._stored)
+
+    def set_running(self, jobs: Iterable[str]) -> None:
+        self._write(running=list(jobs))
+
+    def beat(self) -> None:
+        if time.monotonic() - self._beaten > _BEAT_SECONDS:
+            self._beaten = time.monotonic()
+            with suppress(OSError):
+                os.utime(self._path)
+
+    def end(self, error: BaseException | None) -> None:
+        if error is None or isinstance(error, KeyboardInterrupt):
+            self._write(state="stopped" if error else "ended")
+        else:
+            self._write(state="failed", error=scrub(str(error) or type(error).__name__)[-4000:])
+
+
+def _is_locked(folder: Path) -> bool:
+    try:
+        with (folder / LOCK).open("rb") as lock:
+            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False
+
+
+def read_activity(folder: Path) -> dict[str, Any]:
+    """Its `state` is running, ended, stopped, failed or dead."""
+    path, was_locked = folder / _FILE, _is_locked(folder)
+    unknown = {"state": "ended", "host": "", "pid": 0, "command": [], "folder": "", "running": [], "error": ""}
+    stored = read_json(path) | {"time": path.stat().st_mtime} if path.exists() else unknown | {"time": 0}
+    if stored["state"] == "running" and not (was_locked or _is_locked(folder)):  # it may have begun or ended between
+        # Not every shared file system shows one machine's locks to another.
+        is_heard = stored["host"] != socket.gethostname() and time.time() - stored["time"] < _SILENT_SECONDS
+        return stored if is_heard else stored | {"state": "dead"}
+    return stored

@@ -1,0 +1,70 @@
+"""The signs that RL or distillation is going wrong. The run, `status` and the page all judge by these rules."""
+
+from collections import defaultdict, deque
+from dataclasses import dataclass
+from statistics import fmean
+
+WINDOW = 5  # steps; a single one is too noisy to judge by
+_EQUAL, _TRUNCATED, _DRIFT, _ENTROPY_LEFT = 0.95, 0.5, 0.01, 0.2
+
+
+@dataclass(frozen=True)
+class Concern:
+    kind: str
+    job: str
+    step: int
+    text: str
+    remedy: str
+
+    def __str__(self) -> str:
+        return f"{self.job}, step {self.step}: {self.text} {self.remedy}"
+
+
+class Health:
+    """Is given one job's rows of metrics in order, and raises each kind of concern once."""
+
+    def __init__(self, job: str) -> None:
+        self._job, self._section = job, job.split("/")[0]
+        self._recent: dict[str, deque[float]] = defaultdict(lambda: deque(maxlen=WINDOW))
+        self._first_entropy = 0.0
+        self.concerns: dict[str, Concern] = {}
+
+    def add(self, row: dict[str, float]) -> None:
+        for name in row.keys() & {"equal_groups", "success", "entropy", "truncated", "sampler_kl"}:
+            self._recent[name].append(row[name])
+        enough = min(WINDOW, row["total"])
+        means = {name: fmean(values) for name, values in self._recent.items() if len(values) >= enough}
+        self._first_entropy = self._first_entropy or means.get("entropy", 0.0)
+        for kind, (text, remedy) in self._judge(means).items():
+            self.concerns.setdefault(kind, Concern(kind, self._job, int(row["step"]), text, remedy))
+
+    def _judge(self, means: dict[str, float]) -> dict[str, tuple[str, str]]:
+        found, section = {}, self._section
+        if (share := means.get("equal_groups", 0)) >= _EQUAL:
+            success = means.get("success", 0.5)
+            if success > 0.9:
+                remedy = "The model solves nearly every task: give it harder ones, or lower rl.multipliers."
+            elif success < 0.1:
+                remedy = "The model solves almost no task: give it easier ones or more SFT, and try `k3rl env check`."
+            else:
+                remedy = "Each task is always or never solved: raise rl.temperature or rl.samples."
+            text = f"In {share:.0%} of recent groups every sample got the same reward, so they teach nothing."
+            found["equal_rewards"] = text, remedy
+        if (entropy := means.get("entropy", self._first_entropy)) < _ENTROPY_LEFT * self._first_entropy:
+            found["entropy_collapse"] = (
+                f"Entropy has fallen from {self._first_entropy:.2g} to {entropy:.2g} nats a token, so the model "
+                "has nearly stopped trying new things.",
+                f"If success has stopped rising, lower {section}.optimizer.lr or raise {section}.temperature.",
+            )
+        if (share := means.get("truncated", 0)) >= _TRUNCATED:
+            found["truncation"] = (
+                f"{share:.0%} of recent episodes ran out of tokens or turns before they answered.",
+                "Raise rollout.max_tokens, rollout.max_context or the environment's max_turns. If the text only "
+                f"repeats itself, lower {section}.optimizer.lr.",
+            )
+        if (kl := means.get("sampler_kl", 0)) >= _DRIFT:
+            found["drift"] = (
+                f"The sampler and the trainer differ by {kl:.2g} nats a token at equal weights, which biases updates.",
+                "Give both one precision; for a model with routed experts, set engine.routing_replay=true.",
+            )
+        return found

@@ -1,0 +1,151 @@
+"""A run as its directory shows it now: each job's progress, the warnings, the scores, and what to do next."""
+
+import math
+import re
+import shlex
+from collections import defaultdict, deque
+from dataclasses import asdict, dataclass
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+from k3rl.errors import InputError
+from k3rl.files import read_json, whole_rows
+from k3rl_pipelines.watch.activity import read_activity
+from k3rl_pipelines.watch.health import Concern, Health
+
+FORMAT = 1  # of the run directory
+_POINTS = 200  # of one curve
+Row = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class History:
+    last: Row
+    pace: float | None  # seconds a step, lately
+    curves: dict[str, list[list[float]]]  # [step, value], as means over equal runs of steps
+    concerns: list[Concern]
+
+
+def read_manifest(run: Path) -> Row:
+    if not (run / "run.json").exists():
+        raise InputError(f"{run} is not a k3rl run. Give the folder that `k3rl run` wrote.")
+    if (stored := read_json(run / "run.json")).get("version") != FORMAT:
+        raise InputError(f"{run} was written by a newer k3rl. Upgrade k3rl to go on with it.")
+    return stored
+
+
+def job_graph(run: Path) -> dict[str, list[str]]:
+    """Each job, and those that it waits for."""
+    if "jobs" not in (manifest := read_manifest(run)):
+        raise InputError(f"{run / 'run.json'} lists no jobs. The same `k3rl run` command again writes them.")
+    return manifest["jobs"]
+
+
+def stamp(path: Path) -> tuple[int, int]:
+    """What changes when a file does."""
+    try:
+        return (status := path.stat()).st_size, status.st_mtime_ns
+    except OSError:
+        return 0, 0
+
+
+def history(run: Path, job: str) -> History:
+    return _history(path := run / job / "metrics.jsonl", job, stamp(path))
+
+
+@lru_cache(maxsize=256)
+def _history(path: Path, job: str, _: tuple[int, int]) -> History:
+    health, recent = Health(job), deque[Row](maxlen=10)
+    sums: dict[str, dict[int, list[float]]] = defaultdict(lambda: defaultdict(lambda: [0, 0, 0]))
+    total = 0
+    for row, _end in whole_rows(path):
+        health.add(row)
+        recent.append(row := {name: value for name, value in row.items() if math.isfinite(value)})
+        total = total or row["total"]  # a later row's may have been raised
+        for name in row.keys() - {"step", "total", "time"}:
+            bucket = sums[name][(row["step"] - 1) * _POINTS // total]
+            bucket[:] = bucket[0] + row["step"], bucket[1] + row[name], bucket[2] + 1
+    curves = {name: [[x / n, y / n] for x, y, n in buckets.values()] for name, buckets in sorted(sums.items())}
+    paces = sorted((b["time"] - a["time"]) / max(1, b["step"] - a["step"]) for a, b in zip(recent, list(recent)[1:]))
+    pace = paces[len(paces) // 2] if paces else None  # the median, which a pause of the run does not move
+    return History(recent[-1] if recent else {}, pace, curves, list(health.concerns.values()))
+
+
+def headline(row: Row) -> str:
+    names: list[str] = [name for name in ("success", "reverse_kl", "mean_tokens") if name in row] or ["loss"]
+    return "  ".join(f"{name} {row[name]:.3g}" for name in names if name in row)
+
+
+def _job(run: Path, name: str, result: Row | None, activity: Row) -> Row:
+    past = history(run, name)
+    step, total = past.last.get("step", 0), past.last.get("total", 0)
+    if result is not None:
+        state = "done"
+    elif name in activity["running"] and activity["state"] == "running":
+        state = "running"
+    else:
+        state = "interrupted" if step or name in activity["running"] else "waiting"
+    return {
+        "name": name,
+        "state": state,
+        "step": step,
+        "total": total,
+        "seconds": result and result["seconds"],
+        "seconds_left": past.pace * (total - step) if past.pace and state == "running" else None,
+        "headline": headline(past.last),
+        "metrics": past.last,
+    }
+
+
+def _advice(run: Path, state: str, activity: Row) -> tuple[str, str]:
+    """What to do next, and the command that does it, if that is known."""
+    again = shlex.join(activity["command"])
+    if state == "partial":
+        again = re.sub(r" --(until|only)[ =]\w+", "", again)
+    again = again and f"cd {shlex.quote(activity['folder'])} && {again}"
+    if state == "running":
+        return "It is running. To follow it in a browser:", shlex.join(["k3rl", "view", str(run)])
+    if state == "finished" and (run / "export").exists():
+        return "Every stage has finished. To try the model:", shlex.join(["k3rl", "serve", str(run / "export")])
+    if state == "finished":
+        return f"Every stage has finished. {run / 'report.json'} lists the models.", ""
+    goes_on = "run it again, and it goes on from its last checkpoints"
+    return {
+        "partial": "The stages that were asked for have finished. To do the rest, run it without --until or --only",
+        "stopped": f"It was stopped by a signal. When you are ready, {goes_on}",
+        "failed": f"It ended with an error. Mend that and {goes_on}",
+        "dead": f"Its process is gone: it was killed, ran out of memory or lost its machine. Just {goes_on}",
+    }[state] + (":" if again else "."), again
+
+
+def overview(run: Path) -> Row:
+    graph, activity = job_graph(run), read_activity(run)
+    results = {name: read_json(run / name / "done.json") for name in graph if (run / name / "done.json").exists()}
+    jobs = [_job(run, name, results.get(name), activity) | {"needs": needs} for name, needs in graph.items()]
+    state = activity["state"]
+    if state == "ended":
+        state = "finished" if len(results) == len(graph) else "partial"
+    cells: dict[str, Row] = {}
+    for name, result in results.items():
+        if name.startswith("eval/"):
+            cells.setdefault(name.split("/")[1], {}).update(result["cells"])
+    warnings: dict[str, Row] = {}
+    concerns = (concern for name in graph for concern in history(run, name).concerns)
+    for concern in concerns:
+        warnings.setdefault(concern.kind, asdict(concern) | {"jobs": []})["jobs"].append(concern.job)
+    advice, command = _advice(run, state, activity)
+    return {
+        "version": FORMAT,
+        "path": str(run),
+        "state": state,
+        "error": activity["error"],
+        "host": activity["host"],
+        "pid": activity["pid"],
+        "last_heard": max([activity["time"], *(job["metrics"].get("time", 0) for job in jobs)]),
+        "jobs": jobs,
+        "warnings": list(warnings.values()),
+        "eval": cells,
+        "next": advice,
+        "command": command,
+    }

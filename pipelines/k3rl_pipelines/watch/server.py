@@ -1,0 +1,113 @@
+"""`k3rl view`'s server. It listens on loopback, and answers only its own page."""
+
+import re
+import socket
+from collections.abc import Awaitable, Callable
+from importlib.resources import files
+from pathlib import Path
+
+from aiohttp import web
+from pydantic import ValidationError
+
+from k3rl import samples
+from k3rl.errors import InputError
+from k3rl_pipelines.watch.overview import history, job_graph, overview
+from k3rl_pipelines.watch.trajectories import Decision, Place, Query, Trajectories, samples_of
+
+_OWN_HOST = re.compile(r"(127\.0\.0\.1|localhost|\[::1\])(:\d+)?")  # at any port, which a tunnel may change
+_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
+_HEADERS = {
+    "Content-Security-Policy": "default-src 'self'; frame-ancestors 'none'; base-uri 'none'; form-action 'none'; "
+    "require-trusted-types-for 'script'",
+    "Cross-Origin-Resource-Policy": "same-origin",
+    "X-Content-Type-Options": "nosniff",
+    "Cache-Control": "no-store",
+}
+Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
+
+
+def _is_from_the_page(request: web.Request) -> bool:
+    """Another site may send a browser here, or give its own name this address. Neither gets an answer."""
+    host, origin = request.headers.get("Host", ""), request.headers.get("Origin")
+    if not _OWN_HOST.fullmatch(host):
+        return False
+    if request.method == "POST":
+        return origin == f"http://{host}" and request.content_type == "application/json"
+    is_foreign = request.headers.get("Sec-Fetch-Site") in ("cross-site", "same-site")
+    return origin in (None, f"http://{host}") and (request.path == "/" or not is_foreign)  # a link may open the page
+
+
+def _refusal(status: int, message: str) -> web.Response:
+    return web.json_response({"error": message}, status=status)
+
+
+@web.middleware
+async def _guard(request: web.Request, handler: Handler) -> web.StreamResponse:
+    try:
+        if _is_from_the_page(request):
+            response = await handler(request)
+        else:
+            response = _refusal(403, "Only the page that k3rl view serves, at a loopback address, may ask this.")
+    except ValidationError as error:
+        response = _refusal(400, "; ".join(f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors()))
+    except InputError as error:
+        response = _refusal(400, str(error))
+    except OSError as error:
+        response = _refusal(500, f"The run directory cannot be read or written: {error}")
+    response.headers.update(_HEADERS)
+    return response
+
+
+class Viewer:
+    def __init__(self, run: Path) -> None:
+        self._run, self._trajectories = run, Trajectories(run)
+        self._page = {file.name: file for file in files(__package__).joinpath("page").iterdir()}
+
+    def app(self) -> web.Application:
+        app = web.Application(middlewares=[_guard], client_max_size=2**12)
+        reads = self.overview, self.curves, self.load, self.trajectories, self.episode
+        app.add_routes(web.get(f"/api/{read.__name__}", read) for read in reads)
+        app.add_routes([web.post("/api/decision", self.decide), web.get("/accepted.jsonl", self.accepted)])
+        app.add_routes([web.get("/{name:[^/]*}", self.file)])
+        return app
+
+    def run(self, listener: socket.socket) -> None:
+        web.run_app(self.app(), sock=listener, print=None, access_log=None, shutdown_timeout=1)
+
+    async def file(self, request: web.Request) -> web.Response:
+        if (name := request.match_info["name"] or "index.html") not in self._page:
+            return _refusal(404, "There is no such page.")
+        return web.Response(body=self._page[name].read_bytes(), content_type=_TYPES[Path(name).suffix], charset="utf-8")
+
+    async def overview(self, _: web.Request) -> web.Response:
+        return web.json_response(overview(self._run))
+
+    async def curves(self, _: web.Request) -> web.Response:
+        curves = {job: history(self._run, job).curves for job in job_graph(self._run)}
+        return web.json_response({job: own for job, own in curves.items() if own})
+
+    async def load(self, request: web.Request) -> web.Response:
+        """The table of the job and step that are asked for, or else of the latest that have one."""
+        kept = {job: samples.kept_steps(samples_of(self._run, job), samples.LOAD) for job in job_graph(self._run)}
+        if not (kept := {job: steps for job, steps in kept.items() if steps}):
+            return web.json_response({"kept": {}})
+        job = asked if (asked := request.query.get("job", "")) in kept else list(kept)[-1]
+        step = next((step for step in kept[job] if str(step) == request.query.get("step")), kept[job][-1])
+        table = samples.read_load(samples_of(self._run, job), step)
+        curve = history(self._run, job).curves.get("expert_load_max", [])
+        return web.json_response({"kept": kept, "job": job, "step": step, "load": table, "busiest": curve})
+
+    async def trajectories(self, request: web.Request) -> web.Response:
+        return web.json_response(self._trajectories.search(Query.model_validate(dict(request.query))))
+
+    async def episode(self, request: web.Request) -> web.Response:
+        return web.json_response(self._trajectories.episode(Place.model_validate(dict(request.query))))
+
+    async def decide(self, request: web.Request) -> web.Response:
+        self._trajectories.decide(Decision.model_validate_json(await request.read()))
+        return web.json_response({})
+
+    async def accepted(self, _: web.Request) -> web.Response:
+        if not (path := self._trajectories.accepted).exists():
+            return _refusal(404, "No episode has been accepted.")
+        return web.Response(body=path.read_bytes(), content_type="application/jsonl")

@@ -1,0 +1,74 @@
+"""An overview, and the table of scores, as a terminal shows them."""
+
+import time
+from datetime import timedelta
+from itertools import groupby
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+MODELS = {"sft": "SFT", "experts": "Expert", "student": "Student"}
+_STYLES = {"running": "cyan", "finished": "green", "done": "green", "failed": "red", "dead": "red", "waiting": "dim"}
+Row = dict[str, Any]
+
+
+def results_table(cells: dict[str, Row]) -> Table:
+    """From a report's `eval`."""
+    models = [who for who in MODELS if cells.get(who)]
+    table = Table("", *(MODELS[who] for who in models), box=box.SIMPLE_HEAD, padding=(0, 1), pad_edge=False)
+    table.title = "Held-out success % (95% interval), mean tokens"
+    for name in dict.fromkeys(name for who in models for name in cells[who]):
+        table.add_row(name, *(format_cell(cells[who][name]) if name in cells[who] else "" for who in models))
+    return table
+
+
+def format_cell(cell: Row) -> str:
+    low, high = (round(100 * end) for end in cell["interval"])
+    return f"{100 * cell['success']:5.1f} {f'({low}-{high})':<8} {cell['mean_tokens']:4.0f}"
+
+
+def _clock(seconds: float) -> str:
+    return str(timedelta(seconds=round(max(0, seconds))))
+
+
+def _jobs_table(jobs: list[Row]) -> Table:
+    """A stage takes one line, unless its jobs have something of their own to show."""
+    table = Table(box=None, show_header=False, pad_edge=False)
+    for stage, same in groupby(jobs, lambda job: job["name"].split("/")[0]):
+        states = {job["state"] for job in (own := list(same))}
+        if len(own) > 1 and (states == {"waiting"} or (states == {"done"} and stage != "rl")):
+            table.add_row(stage, Text(state := states.pop(), _STYLES[state]), f"{len(own)} jobs")
+            continue
+        for job in own:
+            took = "" if job["seconds"] is None else _clock(job["seconds"])
+            clock = took if job["seconds_left"] is None else f"{_clock(job['seconds_left'])} left"
+            steps = f"{job['step']}/{job['total']}" if job["total"] else ""
+            table.add_row(
+                job["name"], Text(job["state"], _STYLES.get(job["state"], "yellow")), steps, clock, job["headline"]
+            )
+    return table
+
+
+def print_status(run: Row, console: Console) -> None:
+    def say(*parts: str | tuple[str, str]) -> None:
+        console.print(Text.assemble(*parts), soft_wrap=True)
+
+    facts = [f"{sum(job['state'] == 'done' for job in run['jobs'])} of {len(run['jobs'])} jobs done"]
+    if run["state"] == "running":
+        facts.append(f"process {run['pid']} on {run['host']}")
+    elif run["last_heard"]:
+        facts.append(f"last active {_clock(time.time() - run['last_heard'])} ago")
+    say(f"{run['path']}: ", (run["state"], f"bold {_STYLES.get(run['state'], 'yellow')}"), f" ({', '.join(facts)})\n")
+    console.print(_jobs_table(run["jobs"]))
+    say()
+    if run["eval"]:
+        console.print(results_table(run["eval"]))
+    for warning in run["warnings"]:
+        others = f" Also in {', '.join(warning['jobs'][1:])}." if warning["jobs"][1:] else ""
+        say(("warning: ", "yellow"), "{job}, step {step}: {text} {remedy}".format(**warning), others, "\n")
+    if run["error"]:  # which may quote a model, whose escape codes must not reach the terminal
+        say(("error: ", "red"), "".join(c if c.isprintable() or c == "\n" else " " for c in run["error"]), "\n")
+    say(run["next"], (f"\n  {run['command']}" if run["command"] else "", "bold"))
