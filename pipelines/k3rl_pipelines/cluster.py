@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from k3rl.errors import InputError, RunError, Stopped
+from k3rl.files import explaining_a_full_disk
 from k3rl.team import Team
 from k3rl_pipelines import engines
 from k3rl_pipelines.actor import FENCE, Failure
@@ -139,7 +140,7 @@ class Cluster:
 def _raise_fence(run: RunDirectory) -> str:
     """Wait until no worker of an earlier driver is alive, and return the token that admits this driver's."""
     started, has_warned = time.monotonic(), False
-    with (run.path / FENCE).open("a+") as fence:
+    with explaining_a_full_disk(run.path), (run.path / FENCE).open("a+") as fence:
         while True:
             try:
                 fcntl.flock(fence, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -166,10 +167,7 @@ def open_cluster(recipe: Recipe, run: RunDirectory, joined: Any = None) -> Itera
     ):
         cluster = Cluster(ray, slots, run, recipe.placement)
         cluster.assemble()
-        if joined:
-            cluster.check_nodes()
-            if any(
-                ray.cluster_resources().get(kind, 0) < count * each for kind, each in recipe.worker_resources().items()
-            ):
-                _log.warning("With its teachers and engines the run will need %s.", describe_room(ray, recipe, count))
+        kind = "GPU" if recipe.placement.device == "cuda" else "CPU"
+        if ray.cluster_resources().get(kind, 0) < count * recipe.worker_resources()[kind]:
+            _log.warning("With its teachers and engines the run will need %s.", describe_room(ray, recipe, count))
         yield cluster

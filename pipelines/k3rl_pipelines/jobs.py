@@ -39,18 +39,18 @@ Result = dict[str, Any]
 
 
 class Worker:
-    def __init__(self, recipe: Recipe, run: RunDirectory, team: Team = SOLO, pool: Call | None = None) -> None:
+    def __init__(self, recipe: Recipe, run: RunDirectory, pool: Call | None = None) -> None:
         self.recipe, self.run, self.bench = recipe, run, Workbench(recipe, pool)
-        self._whole_team = self._team = team
+        self._team = SOLO
         self._job, self._stop = "", threading.Event()
 
     def stop(self) -> None:
         """From any thread: the job in hand, and any later one, saves what it can and raises `Stopped`."""
         self._stop.set()
 
-    def do(self, job: Job, team: Team | None = None) -> Result:
+    def do(self, job: Job, team: Team = SOLO) -> Result:
         """Each member of the team calls this, on its main thread; the leader's result is the job's."""
-        self._team, self._job = team or (self._whole_team if job.team else SOLO), job.name
+        self._team, self._job = team, job.name
         kept = self.run.metrics(job.name)  # of the steps before a checkpoint, whose time counts too
         started = time.time() - sum(row.get("rollout_seconds", 0) + row.get("update_seconds", 0) for row in kept)
         self.bench.team = self._team

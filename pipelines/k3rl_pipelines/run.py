@@ -18,6 +18,7 @@ from k3rl_pipelines.driver import Driver
 from k3rl_pipelines.mirror import is_url, mirrored, working_folder
 from k3rl_pipelines.monitor import Monitor
 from k3rl_pipelines.nodes import joined_ray
+from k3rl_pipelines.plan import check_fit
 from k3rl_pipelines.recipe import Recipe
 from k3rl_pipelines.report import build_report, write_report
 from k3rl_pipelines.rundir import RunDirectory
@@ -53,12 +54,15 @@ def run_recipe(recipe: Recipe, out: str | Path, stages: list[str], console: Cons
             _warn_of_new_device(recipe, run)
             if not joined:  # a cluster's nodes are checked by their workers
                 check_gpus(recipe)
+                check_fit(recipe, stages)
                 check_machine(recipe, sandboxed)
         stack.enter_context(run.open(recipe, settings))
         if jobs := _unfinished(recipe, run, stages):
             with _tracked(recipe, run, console) as monitor, open_cluster(recipe, run, joined) as cluster, monitor.bars:
                 if joined:
                     console.print(cluster.slots.describe(), markup=False, highlight=False)
+                    check_fit(recipe, stages, cluster.slots.gpu_bytes)
+                    cluster.check_nodes()
                 Driver(run, cluster, monitor, recipe.placement).run(jobs, signals, check_lease)
         else:
             console.print(f"Nothing to do: these stages have finished in {run.path}.", markup=False, soft_wrap=True)

@@ -85,6 +85,11 @@ class Slots:
     def idle(self) -> list[Slot]:
         return [slot for slot in self.all if slot.seat and not (slot.is_busy or slot.is_retired)]
 
+    @property
+    def gpu_bytes(self) -> int | None:
+        """Of the smallest GPU."""
+        return min((slot.seat.gpu_bytes for slot in self.all if slot.seat and slot.seat.gpu_bytes), default=None)
+
     def describe(self) -> str:
         nodes, recipe = {slot.seat.node for slot in self.all if slot.seat}, self._recipe
         return f"Workers: {len(self.all)} ({recipe.placement.device}, {recipe.model.dtype}). Nodes: {len(nodes)}."

@@ -273,9 +273,22 @@ def test_signals_checkpoint_a_killed_driver_leaves_no_writer_and_restarts_are_bo
             assert all(ip.is_loopback for ip in driver.listening())
             family = driver.family()
             os.killpg(driver.process.pid, number)
-            assert driver.process.wait(200) and "Traceback" not in driver.text
+            assert driver.process.wait(200) == 130 and "Traceback" not in driver.text
             assert steps() == run.rewind("rl/a/max") > before, driver.text
             assert not psutil.wait_procs([p for p in family if p.is_running() and "ray::" in p.name()], 30)[1]
+
+    with running(tmp_path, *settings) as driver:
+        before = steps()
+        driver.until(lambda: steps() > before)
+        stuck = driver.family("WorkerActor")
+        stuck[0].suspend()
+        driver.process.terminate()
+        driver.until(lambda: "Stopping" in driver.text)
+        time.sleep(0.4)
+        driver.process.terminate()
+        assert driver.process.wait(200) == 143 and "did not stop" not in driver.text
+        for worker in alive(stuck):
+            worker.kill()
 
     with running(tmp_path, *settings) as killed:
         before = steps()
@@ -295,6 +308,17 @@ def test_signals_checkpoint_a_killed_driver_leaves_no_writer_and_restarts_are_bo
         for orphan in alive(orphans):
             orphan.kill()
     assert driver.text.count("starts again") == 1 and "has used its 1 restarts" in driver.text
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("adapter", ["model.lora.rank=2", "model.lora=null"])
+def test_sharded_jobs_follow_one_another_on_the_same_workers(tmp_path, adapter):
+    write_recipe(tmp_path, "a")
+    settings = "parallel.shard=true parallel.experts=2 placement.expert_workers=2 rl.steps=1 distill.steps=2"
+    with running(tmp_path, adapter, "tracking.enabled=false", *settings.split()) as driver:
+        assert driver.process.wait(400) == 0 and "starts again" not in driver.text, driver.text[-4000:]
+    first, _ = RunDirectory(tmp_path / "runs/recipe").metrics("distill")
+    assert first["reverse_kl"] != 0 and first["logprob_gap_mean"] < 1e-2
 
 
 def alive(processes):
