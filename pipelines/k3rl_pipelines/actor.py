@@ -1,6 +1,5 @@
 """A `Worker` as Ray runs it: one process with one device, which joins a new process group for each job."""
 
-import errno
 import fcntl
 import ipaddress
 import logging
@@ -72,8 +71,6 @@ class Failure(NamedTuple):
             return cls(Stopped(text))
         if isinstance(error, RunError | SandboxError):
             return cls(RunError(text), isinstance(error, Outage | SandboxError))
-        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
-            return cls(RunError(f"{text}. Make room; the same command then goes on from the last checkpoint."))
         # A broken collective or device is a plain RuntimeError. Other kinds are bugs, which would come again.
         may_pass = isinstance(error, RuntimeError | OSError | MemoryError | RayError)
         trace = secrets.scrub("".join(traceback.format_exception(error)))

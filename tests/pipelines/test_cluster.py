@@ -19,7 +19,9 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
+from k3rl_pipelines.monitor import saved_step
 from k3rl_pipelines.rundir import RunDirectory
+from k3rl_pipelines.stages import Job
 from support import SMALL
 
 SECRETS = "planted-in-the-options", "planted-in-a-url", "planted-in-the-environment"
@@ -174,10 +176,10 @@ def running(folder, *arguments):
 def held_after_a_checkpoint(driver, job, beyond=0):
     """Episodes wait inside this block, which starts once `job` has saved a step above `beyond`."""
 
+    (folder,) = (path for path in (driver.log.parent / "runs").iterdir() if path.is_dir())
+
     def saved():
-        with contextlib.suppress(FileNotFoundError):
-            files = driver.log.parent.glob(f"runs/*/{job}/checkpoints/*/progress.json")
-            return max((step for file in files if (step := json.loads(file.read_text())["step"]) > beyond), default=0)
+        return step if (step := saved_step(RunDirectory(folder), Job(job))) > beyond else 0
 
     step = driver.until(saved)
     (hold := driver.log.parent / "hold").touch()

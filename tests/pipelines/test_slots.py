@@ -69,7 +69,7 @@ def test_a_new_driver_waits_for_old_workers_and_a_node_must_see_its_token(tmp_pa
         (RunError("diverged"), False),
         (InputError("bad"), False),
         (TypeError("a bug"), False),
-        (OSError(28, "No space left on device"), False),
+        (OSError(116, "Stale file handle"), True),
     ],
 )
 def test_only_failures_that_may_pass_are_tried_again(error, may_pass):
