@@ -19,7 +19,9 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
+from k3rl_pipelines.monitor import saved_step
 from k3rl_pipelines.rundir import RunDirectory
+from k3rl_pipelines.stages import Job
 from support import SMALL
 
 SECRETS = "planted-in-the-options", "planted-in-a-url", "planted-in-the-environment"
@@ -174,10 +176,10 @@ def running(folder, *arguments):
 def held_after_a_checkpoint(driver, job, beyond=0):
     """Episodes wait inside this block, which starts once `job` has saved a step above `beyond`."""
 
+    (folder,) = (path for path in (driver.log.parent / "runs").iterdir() if path.is_dir())
+
     def saved():
-        with contextlib.suppress(FileNotFoundError):
-            files = driver.log.parent.glob(f"runs/*/{job}/checkpoints/*/progress.json")
-            return max((step for file in files if (step := json.loads(file.read_text())["step"]) > beyond), default=0)
+        return step if (step := saved_step(RunDirectory(folder), Job(job))) > beyond else 0
 
     step = driver.until(saved)
     (hold := driver.log.parent / "hold").touch()
@@ -273,9 +275,22 @@ def test_signals_checkpoint_a_killed_driver_leaves_no_writer_and_restarts_are_bo
             assert all(ip.is_loopback for ip in driver.listening())
             family = driver.family()
             os.killpg(driver.process.pid, number)
-            assert driver.process.wait(200) and "Traceback" not in driver.text
+            assert driver.process.wait(200) == 130 and "Traceback" not in driver.text
             assert steps() == run.rewind("rl/a/max") > before, driver.text
             assert not psutil.wait_procs([p for p in family if p.is_running() and "ray::" in p.name()], 30)[1]
+
+    with running(tmp_path, *settings) as driver:
+        before = steps()
+        driver.until(lambda: steps() > before)
+        stuck = driver.family("WorkerActor")
+        stuck[0].suspend()
+        driver.process.terminate()
+        driver.until(lambda: "Stopping" in driver.text)
+        time.sleep(0.4)
+        driver.process.terminate()
+        assert driver.process.wait(200) == 143 and "did not stop" not in driver.text
+        for worker in alive(stuck):
+            worker.kill()
 
     with running(tmp_path, *settings) as killed:
         before = steps()
@@ -295,6 +310,17 @@ def test_signals_checkpoint_a_killed_driver_leaves_no_writer_and_restarts_are_bo
         for orphan in alive(orphans):
             orphan.kill()
     assert driver.text.count("starts again") == 1 and "has used its 1 restarts" in driver.text
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("adapter", ["model.lora.rank=2", "model.lora=null"])
+def test_sharded_jobs_follow_one_another_on_the_same_workers(tmp_path, adapter):
+    write_recipe(tmp_path, "a")
+    settings = "parallel.shard=true parallel.experts=2 placement.expert_workers=2 rl.steps=1 distill.steps=2"
+    with running(tmp_path, adapter, "tracking.enabled=false", *settings.split()) as driver:
+        assert driver.process.wait(400) == 0 and "starts again" not in driver.text, driver.text[-4000:]
+    first, _ = RunDirectory(tmp_path / "runs/recipe").metrics("distill")
+    assert first["reverse_kl"] != 0 and first["logprob_gap_mean"] < 1e-2
 
 
 def alive(processes):
