@@ -71,7 +71,9 @@ class _Cursor:
                 if may_go_on and len(self._text) - self._at > MAX_ROW:
                     raise OverflowError from None
                 if not (may_go_on and self._read_more()):
-                    raise ValueError(f"not valid JSON ({error.msg.removesuffix(' at')})") from None
+                    cut = self._text.startswith("\n", error.pos)
+                    reason = "the line ends inside a string" if cut else error.msg.removesuffix(" at")
+                    raise ValueError(f"not valid JSON ({reason})") from None
         if end - self._at > MAX_ROW:
             raise OverflowError
         if not isinstance(value, dict):

@@ -106,6 +106,7 @@ def test_rows_and_lines_do_not_depend_on_where_reads_end(tmp_path, monkeypatch):
 
 FAULTS = {
     "line 4: not valid JSON": JSONL + '{"question": "cut',
+    "line 1: not valid JSON .the line ends inside a string": '{"question": "cut\n' + JSONL,
     "line 1: not valid JSON": '{"question": "a", "answer": "1",\n' + JSONL,
     "line 5: 'answer' is missing": JSONL + '\n{"question": "no answer"}',
     "line 1: 'answer' is missing": '{"question": "a", "answer": NaN}',
