@@ -1,18 +1,20 @@
-"""Success on held-out tasks."""
+"""Success on held-out tasks, and how sure one can be of it."""
 
 import math
 from itertools import islice
-from statistics import fmean
+from statistics import fmean, pvariance
 from typing import Any
 
 from pydantic import Field
 
 from k3rl.chat import Effort
-from k3rl.env import Environment
+from k3rl.env import Environment, Task
 from k3rl.errors import InputError, RunError
 from k3rl.rollout import Ending, Episode, scored
 from k3rl.seeds import derive
 from k3rl.settings import Settings
+
+_Z = 1.959964  # for 95%
 
 
 class EvalConfig(Settings):
@@ -20,39 +22,102 @@ class EvalConfig(Settings):
     temperature: float = Field(default=1.0, ge=0)
 
 
-def held_out_episodes(environment: Environment, domain: str, effort: Effort, count: int, seed: int) -> list[Episode]:
-    """For one seed, every model and effort gets the same tasks."""
+def held_out_episodes(
+    environment: Environment, domain: str, effort: Effort, count: int, seed: int, samples: int = 1
+) -> list[Episode]:
+    """`samples` attempts in a row at each task. For one seed, every model and effort gets the same tasks."""
     tasks = list(islice(environment.tasks("eval", seed), count))
     if not tasks:
         raise InputError(f"{type(environment).__name__} has no held-out tasks.")
-    return [
-        Episode(domain, task, effort, derive("eval", seed, effort, task.id), derive(seed, task.id)) for task in tasks
-    ]
+
+    def attempt(task: Task, k: int) -> Episode:
+        first = derive("eval", seed, effort, task.id)
+        return Episode(domain, task, effort, derive(first, k) if k else first, derive(seed, task.id))
+
+    return [attempt(task, k) for task in tasks for k in range(samples)]
 
 
-def wilson_interval(successes: int, n: int) -> tuple[float, float]:
+def wilson_interval(successes: float, n: float) -> tuple[float, float]:
     """The 95% interval, which unlike the normal one stays honest near 0 and 1."""
-    z = 1.959964
-    centre, spread = successes + z**2 / 2, z * math.sqrt(successes * (n - successes) / n + z**2 / 4)
-    return max(0.0, (centre - spread) / (n + z**2)), min(1.0, (centre + spread) / (n + z**2))
+    centre, spread = successes + _Z**2 / 2, _Z * math.sqrt(successes * (n - successes) / n + _Z**2 / 4)
+    return max(0.0, (centre - spread) / (n + _Z**2)), min(1.0, (centre + spread) / (n + _Z**2))
 
 
-def summarize(played: list[Episode]) -> dict[str, Any]:
+def clustered_interval(rates: list[float], attempts: int) -> tuple[float, float]:
+    """Wilson's, for the mean of tasks' pass rates. Attempts at one task are alike, so they count as fewer."""
+    mean, n = fmean(rates), float(len(rates))
+    if attempts > n > 1 and 0 < mean < 1:
+        # Half a pass and half a failure more keep the spread of a few tasks from looking smaller than it is.
+        spread = (sum((rate - mean) ** 2 for rate in rates) + (mean**2 + (1 - mean) ** 2) / 2) / (n + 1)
+        n = min(attempts, max(n, n * mean * (1 - mean) / spread))
+    return wilson_interval(mean * n, n)
+
+
+def paired_interval(differences: list[float]) -> tuple[float, float]:
+    """Bonett and Price's 95% interval for the mean difference in pass rate: one more win and one more loss."""
+    padded = [*differences, 1.0, -1.0]
+    centre, spread = fmean(padded), _Z * math.sqrt(pvariance(padded) / len(padded))
+    return max(-1.0, centre - spread), min(1.0, centre + spread)
+
+
+def pass_at(k: int, passed: int, attempts: int) -> float:
+    """The chance that some of `k` attempts passes, estimated without bias from `attempts` of them."""
+    return 1 - math.comb(attempts - passed, k) / math.comb(attempts, k)
+
+
+def _by_task(played: list[Episode], samples: int) -> list[list[Episode]]:
+    return [scored(played[first : first + samples]) for first in range(0, len(played), samples)]
+
+
+def _rate(attempts: list[Episode]) -> float:
+    return fmean(episode.success for episode in attempts)
+
+
+def _tokens(attempts: list[Episode]) -> float:
+    return fmean(episode.trajectory.generated_tokens for episode in attempts)
+
+
+def summarize(played: list[Episode], samples: int = 1) -> dict[str, Any]:
     """One cell of a report."""
-    if not (episodes := scored(played)):
+    if not (tasks := list(filter(None, _by_task(played, samples)))):
         raise RunError(f"A sandbox or a service failed on every held-out task of {played[0].domain}.")
-    sources = sorted({episode.task.source for episode in episodes} - {""})
-    parts = {name: _cell([episode for episode in episodes if episode.task.source == name]) for name in sources}
-    return _cell(episodes) | {"lost": len(played) - len(episodes)} | ({"environments": parts} if parts else {})
+    sources = sorted({attempts[0].task.source for attempts in tasks} - {""})
+    parts = {name: _cell([attempts for attempts in tasks if attempts[0].task.source == name]) for name in sources}
+    cell = _cell(tasks) | {"lost": len(played) - sum(map(len, tasks))} | ({"environments": parts} if parts else {})
+    return cell | ({"samples": samples, "pass_at": _pass_rates(tasks, samples)} if samples > 1 else {})
 
 
-def _cell(episodes: list[Episode]) -> dict[str, Any]:
-    successes = sum(episode.success for episode in episodes)
+def _cell(tasks: list[list[Episode]]) -> dict[str, Any]:
+    rates = list(map(_rate, tasks))
     return {
-        "n": len(episodes),
-        "success": successes / len(episodes),
-        "interval": list(wilson_interval(successes, len(episodes))),
-        "reward": fmean(episode.score for episode in episodes),
-        "mean_tokens": fmean(episode.trajectory.generated_tokens for episode in episodes),
-        "truncated": fmean(episode.ending is Ending.TRUNCATED for episode in episodes),
+        "n": len(tasks),
+        "success": fmean(rates),
+        "interval": list(clustered_interval(rates, sum(map(len, tasks)))),
+        "reward": fmean(fmean(episode.score for episode in attempts) for attempts in tasks),
+        "mean_tokens": fmean(map(_tokens, tasks)),
+        "truncated": fmean(fmean(episode.ending is Ending.TRUNCATED for episode in attempts) for attempts in tasks),
+    }
+
+
+def _pass_rates(tasks: list[list[Episode]], samples: int) -> dict[str, float]:
+    """At each power of two, and at `samples`. A task that has lost too many attempts is left out of that k."""
+    counts, rates = [(sum(episode.success for episode in attempts), len(attempts)) for attempts in tasks], {}
+    for k in sorted({samples, *(2**n for n in range(samples.bit_length()))}):
+        if chances := [pass_at(k, passed, attempts) for passed, attempts in counts if attempts >= k]:
+            rates[str(k)] = fmean(chances)
+    return rates
+
+
+def compare(played: list[Episode], baseline: list[Episode], samples: int = 1) -> dict[str, Any]:
+    """One model less another, over the tasks on which both have a score."""
+    pairs = [pair for pair in zip(_by_task(played, samples), _by_task(baseline, samples), strict=True) if all(pair)]
+    if not (differences := [_rate(ours) - _rate(theirs) for ours, theirs in pairs]):
+        raise RunError(f"No held-out task of {played[0].domain} has a score from both models.")
+    return {
+        "n": len(pairs),
+        "success": fmean(differences),
+        "interval": list(paired_interval(differences)),
+        "better": sum(difference > 0 for difference in differences),
+        "worse": sum(difference < 0 for difference in differences),
+        "mean_tokens": fmean(_tokens(ours) - _tokens(theirs) for ours, theirs in pairs),
     }

@@ -30,7 +30,7 @@ _PREVIEW = 300  # characters
 
 
 class Recorder:
-    """Keeps about `episodes` episodes a step. If `taught`, advantages are a teacher's rewards, and nothing is scored."""
+    """Keeps about `episodes` episodes a step. If `taught`, advantages are a teacher's rewards, and none is scored."""
 
     def __init__(
         self,
@@ -62,7 +62,7 @@ class Recorder:
                 if self._routers:
                     metrics = metrics | self._expert_load(step, total)
                 if self._chat:
-                    metrics = metrics | self._exploration()
+                    metrics = metrics | self._entropy()
                     self._keep(step, self._chat)
                 self._groups, self._counts = [], {}
                 yield metrics
@@ -83,13 +83,11 @@ class Recorder:
             samples.write_load(self._folder, step, load.round(decimals=2).tolist())
         return {"expert_load_max": load.max().item(), "idle_experts": (counts == 0).double().mean().item()}
 
-    def _exploration(self) -> Metrics:
+    def _entropy(self) -> Metrics:
         """A sampled token's negative log-probability is an unbiased estimate of the sampler's entropy there."""
         logprobs = [s.logprobs for group in self._groups for e, _ in group for s in e.trajectory.segments]
-        equal = sum(not any(gains.any() for _, gains in group) for group in self._groups)
-        own = -sum(map(sum, logprobs)), sum(map(len, logprobs)), equal, len(self._groups)
-        nats, tokens, equal, groups = map(sum, zip(*self._team.gather([own])))
-        return {"entropy": nats / tokens} | ({} if self._taught else {"equal_groups": equal / groups}) if tokens else {}
+        nats, tokens = map(sum, zip(*self._team.gather([(-sum(map(sum, logprobs)), sum(map(len, logprobs)))])))
+        return {"entropy": nats / tokens} if tokens else {}
 
     def _keep(self, step: int, chat: ChatFormat) -> None:
         sizes = [(len(g), sum(len(s.tokens) for e, _ in g for s in e.trajectory.segments)) for g in self._groups]

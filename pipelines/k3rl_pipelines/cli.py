@@ -13,8 +13,8 @@ import typer
 
 from k3rl.errors import InputError, RunError
 from k3rl.secrets import scrub
-from k3rl_pipelines import cli_data, cli_env, cli_rollouts, cli_sandbox, cli_serve
-from k3rl_pipelines.cli_options import BackendName, EffortName, EnvOptions, Json, SandboxOption, word
+from k3rl_pipelines import cli_data, cli_env, cli_eval, cli_rollouts, cli_sandbox, cli_serve, cli_watch
+from k3rl_pipelines.cli_options import BackendName, Json, SandboxOption, word
 
 app = typer.Typer(
     help="The Kimi K3 post-training recipe: SFT with QAT, nine RL experts, one distilled student.",
@@ -71,35 +71,6 @@ def run(
         print(f"MLflow: mlflow ui --backend-store-uri sqlite:///{folder / 'mlflow.db'}")
 
 
-@app.command("eval")
-def evaluate(
-    model: Annotated[str, typer.Argument(help="A model's or an adapter's folder, or a Hub name.")],
-    env: Annotated[str, typer.Option(help="A name from `k3rl env list`, FILE.py or MODULE:CLASS.")],
-    option: EnvOptions = None,
-    effort: EffortName = EffortName.max,
-    n: Annotated[int, typer.Option(min=1, help="Held-out tasks.")] = 200,
-    seed: int = 0,
-    temperature: Annotated[float, typer.Option(min=0, help="0 is greedy.")] = 1.0,
-    max_tokens: Annotated[int, typer.Option(min=1, help="Generated in one episode.")] = 256,
-    data: Annotated[Path | None, typer.Option(help="The question and answer file of --env math.")] = None,
-    sandbox: SandboxOption = BackendName.bubblewrap,
-    as_json: Json = False,
-) -> None:
-    """Measure a model's success on held-out tasks."""
-    from k3rl_pipelines import commands
-
-    if env == "math" and data is None:
-        raise InputError("--env math needs its problems: give --data FILE.")
-    with redirect_stdout(sys.stderr):
-        cell = commands.evaluate(
-            model, env, word(effort), n, seed, temperature, max_tokens, data, word(sandbox), option or []
-        )
-    low, high = cell["interval"]
-    interval = f"95% interval {low:.1%} to {high:.1%}"
-    text = f"{cell['success']:.1%} of {cell['n']} tasks ({interval}), {cell['mean_tokens']:.0f} tokens each"
-    print(json.dumps(cell) if as_json else text)
-
-
 @app.command()
 def verify(kind: Verifier, file: Path, sandbox: SandboxOption = BackendName.bubblewrap, as_json: Json = False) -> None:
     """Score JSONL rows: {"response", "answer"} for math, {"response", "tests"} for code."""
@@ -122,6 +93,9 @@ def bench(name: Benchmark, as_json: Json = False) -> None:
     print(json.dumps(result) if as_json else text)
 
 
+app.command()(cli_watch.status)
+app.command()(cli_watch.view)
+app.command("eval")(cli_eval.evaluate)
 app.command()(cli_serve.serve)
 app.command()(cli_data.collect)
 app.command()(cli_data.tasks)

@@ -33,7 +33,7 @@ def serve(
     """Serve OpenAI-compatible chat completions."""
     name, api_key = name or model, os.environ.get(KEY_VARIABLE, "")
     adapters = _adapters(adapter or [], name)
-    with suppress(KeyboardInterrupt), _listen(host, port) as listener:  # first, since loading can take minutes
+    with suppress(KeyboardInterrupt), listen(host, port) as listener:  # first, since loading can take minutes
         import torch
 
         from k3rl.chat import load_chat
@@ -78,7 +78,7 @@ def _adapters(options: list[str], base: str) -> dict[str, str]:
     return adapters
 
 
-def _listen(host: str, port: int) -> socket.socket:
+def listen(host: str, port: int) -> socket.socket:
     try:
         return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     except OSError as error:

@@ -3,25 +3,21 @@
 import asyncio
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import torch
 
-from k3rl.chat import Effort, load_chat
+from k3rl.chat import load_chat
 from k3rl.data.rows import read_rows
 from k3rl.engine import BuiltinEngine, EngineConfig
 from k3rl.env import Environment
-from k3rl.evaluation import held_out_episodes, summarize
 from k3rl.model.base import LanguageModel
 from k3rl.model.k3 import K3Model
 from k3rl.model.store import load_model
 from k3rl.process import available_cores, tune_process
 from k3rl.rollout import RolloutConfig, Runner
-from k3rl_envs.registry import DataConfig, load_environment
 from k3rl_envs.verifiers.code import read_code_rows, verify_code
 from k3rl_envs.verifiers.math import verify_math
 from k3rl_pipelines.preflight import check_sandbox
-from k3rl_pipelines.recipe_file import parse_options
 from k3rl_sandbox import SandboxConfig, Sandboxes
 from k3rl_sandbox.config import Backend
 
@@ -43,26 +39,6 @@ def model_runner(path: str, environments: dict[str, Environment], max_tokens: in
     chat, model = load_chat(path), trained_model(path)
     config = RolloutConfig(max_tokens=max_tokens, max_context=model.context_length)
     return Runner(BuiltinEngine(model, EngineConfig()), chat, environments, config, sandboxes, deterministic=True)
-
-
-def evaluate(
-    path: str,
-    env: str,
-    effort: Effort,
-    n: int,
-    seed: int,
-    temperature: float,
-    max_tokens: int,
-    data: Path | None,
-    backend: Backend,
-    options: list[str],
-) -> dict[str, Any]:
-    environment = load_environment(env, DataConfig(eval=data), parse_options(options))
-    episodes = held_out_episodes(environment, env, effort, n, seed)
-    model_runner(path, {env: environment}, max_tokens, Sandboxes(SandboxConfig(backend=backend))).run(
-        episodes, temperature
-    )
-    return summarize(episodes)
 
 
 def verify(kind: str, file: Path, backend: Backend) -> Iterator[float]:

@@ -30,7 +30,7 @@ class Health:
         self.concerns: dict[str, Concern] = {}
 
     def add(self, row: dict[str, float]) -> None:
-        for name in row.keys() & {"equal_groups", "success", "entropy", "truncated", "sampler_kl"}:
+        for name in row.keys() & {"all_equal", "success", "entropy", "truncated", "sampler_kl"}:
             self._recent[name].append(row[name])
         enough = min(WINDOW, row["total"])
         means = {name: fmean(values) for name, values in self._recent.items() if len(values) >= enough}
@@ -40,7 +40,7 @@ class Health:
 
     def _judge(self, means: dict[str, float]) -> dict[str, tuple[str, str]]:
         found, section = {}, self._section
-        if (share := means.get("equal_groups", 0)) >= _EQUAL:
+        if (share := means.get("all_equal", 0)) >= _EQUAL:
             success = means.get("success", 0.5)
             if success > 0.9:
                 remedy = "The model solves nearly every task: give it harder ones, or lower rl.multipliers."

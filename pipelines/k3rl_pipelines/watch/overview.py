@@ -106,7 +106,7 @@ def _advice(run: Path, state: str, activity: Row) -> tuple[str, str]:
     again = again and f"cd {shlex.quote(activity['folder'])} && {again}"
     if state == "running":
         return "It is running. To follow it in a browser:", shlex.join(["k3rl", "view", str(run)])
-    if state == "finished" and (run / "export").exists():
+    if state == "finished" and any((run / "export").glob("*config.json")):
         return "Every stage has finished. To try the model:", shlex.join(["k3rl", "serve", str(run / "export")])
     if state == "finished":
         return f"Every stage has finished. {run / 'report.json'} lists the models.", ""

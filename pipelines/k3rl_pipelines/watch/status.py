@@ -38,7 +38,8 @@ def _jobs_table(jobs: list[Row]) -> Table:
     """A stage takes one line, unless its jobs have something of their own to show."""
     table = Table(box=None, show_header=False, pad_edge=False)
     for stage, same in groupby(jobs, lambda job: job["name"].split("/")[0]):
-        states = {job["state"] for job in (own := list(same))}
+        own = list(same)
+        states = {job["state"] for job in own}
         if len(own) > 1 and (states == {"waiting"} or (states == {"done"} and stage != "rl")):
             table.add_row(stage, Text(state := states.pop(), _STYLES[state]), f"{len(own)} jobs")
             continue

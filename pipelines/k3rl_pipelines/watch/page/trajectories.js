@@ -41,7 +41,7 @@ function listing(rows, chosen, choose) {
 function tally({ accepted = 0, rejected = 0, file }) {
   if (!accepted) return `${rejected} rejected, none accepted. Accepted episodes become a chat file for SFT.`;
   const link = h("a", { href: "accepted.jsonl", download: "" }, "Download them");
-  return [`${accepted} accepted, ${rejected} rejected. `, link, ", or give a new run ", h("code", {}, `synth.extra_path=${file}`)];
+  return [`${accepted} accepted, ${rejected} rejected. `, link, ", or give a new run ", h("code", {}, `sft.data=${file}`)];
 }
 
 export function trajectories(element) {

@@ -1,0 +1,74 @@
+"""A kept episode as an MLflow trace: a span for each turn of the assistant, and one for each tool's result."""
+
+import base64
+import hashlib
+import json
+from collections.abc import Iterator
+from itertools import zip_longest
+from typing import Any
+
+from k3rl.samples import Row
+from k3rl.secrets import hide
+
+_TAGS = ("step", "domain", "effort", "task", "ending", "success", "reward", "teacher_reward", "tokens", "pauses")
+_Part = tuple[str, str, Any, Any]  # a span's name, type, inputs and outputs
+
+
+def _as_openai(message: Row) -> Row:
+    functions = (call["function"] for call in message.get("tool_calls", ()))
+    calls = [
+        {"id": str(n), "type": "function", "function": call | {"arguments": json.dumps(call["arguments"])}}
+        for n, call in enumerate(functions)
+    ]
+    return message | ({"tool_calls": calls} if calls else {})
+
+
+def _turns(conversation: Row) -> Iterator[_Part]:
+    """A turn's inputs are what was added since the turn before."""
+    messages, start = conversation["messages"], 0
+    for place, message in enumerate(messages):
+        if message["role"] == "assistant" and place >= conversation["given"]:
+            heard, start = list(map(_as_openai, messages[start:place])), place + 1
+            yield "assistant", "CHAT_MODEL", {"messages": heard}, {"choices": [{"message": _as_openai(message)}]}
+            calls = [call["function"] for call in message.get("tool_calls", ())]
+            for call, result in zip_longest(calls, messages[start : start + len(calls)], fillvalue={}):
+                yield call["name"], "TOOL", call["arguments"], result["content"] if result.get("role") == "tool" else ""
+
+
+def log_trace(uri: str, experiment: str, run: str, name: str, episode: Row) -> None:
+    """Its ids come from its content, so one that is logged twice is stored once.
+
+    `MlflowClient.start_trace` would go to the process's own store instead of `uri`, and hide a failure.
+    """
+    from mlflow.entities import Span, TraceInfo, TraceLocation, TraceState
+    from mlflow.tracing.client import TracingClient
+
+    own = hashlib.sha256(f"{run} {episode['step']} {episode['id']}".encode()).digest()[:16]
+    trace_id, moment, episode = f"tr-{own.hex()}", int(episode["time"] * 1e9), hide(episode)
+    parts: list[_Part] = [(name, "AGENT", {"prompt": episode["prompt"]}, {"answer": episode["answer"]})]
+    parts += (part for conversation in episode["conversations"] for part in _turns(conversation))
+
+    def span_id(number: int) -> str:
+        return base64.b64encode((number + 1).to_bytes(8)).decode()
+
+    def span(number: int, name: str, kind: str, inputs: Any, outputs: Any) -> Any:
+        about = {"traceRequestId": trace_id, "spanType": kind, "spanInputs": inputs, "spanOutputs": outputs}
+        fields = {
+            "trace_id": base64.b64encode(own).decode(),
+            "span_id": span_id(number),
+            "parent_span_id": span_id(0) if number else None,
+            "name": name,
+            "start_time_unix_nano": moment + 1000 * number,  # an episode keeps its order, but not its times
+            "end_time_unix_nano": moment + 1000 * (number + 1 if number else len(parts)),
+            "attributes": {f"mlflow.{key}": json.dumps(value) for key, value in about.items()},
+            "status": {"code": "STATUS_CODE_OK"},
+        }
+        return Span.from_dict(fields)
+
+    client = TracingClient(uri)
+    client.log_spans(experiment, [span(number, *part) for number, part in enumerate(parts)])
+    info = TraceInfo(trace_id, TraceLocation.from_experiment_id(experiment), moment // 10**6, TraceState.OK)
+    info.request_preview, info.response_preview, info.execution_duration = episode["prompt"], episode["answer"], 0
+    info.trace_metadata = {"mlflow.sourceRun": run, "mlflow.trace_schema.version": "3"}
+    info.tags = {"mlflow.traceName": name} | {key: str(episode[key]) for key in _TAGS if key in episode}
+    client.start_trace(info)
