@@ -117,7 +117,7 @@ def test_the_lasting_tensors_are_counted_as_the_trainer_and_the_engine_make_them
     recipe = load_recipe("tiny", overrides)
     model = K3Model(recipe.model.k3, getattr(torch, dtype), packed=adapter).randomize(0)
     model.set_qat(True)
-    stage = Stage(recipe, Sizes.of(model.config, model.head.dtype), "rl", 1)
+    stage = Stage(recipe, Sizes.of(model.config, model.head.dtype), "rl")
     cached = CacheShape.of(model, routes=False)
     assert stage.engine.sequence(PAGE) == cached.page_bytes + cached.state_bytes
     sent = [x for name, x in model.stored_tensors() if "correction_bias" not in name]

@@ -16,7 +16,6 @@ from k3rl_pipelines.plan.text import format_plan
 from k3rl_pipelines.plan.trainer import total
 from k3rl_pipelines.recipe import Hardware, Recipe
 from k3rl_pipelines.rundir import RunDirectory
-from k3rl_pipelines.stages import all_jobs
 
 __all__ = ["check_fit", "format_plan", "make_plan"]
 _log = logging.getLogger(__name__)
@@ -36,10 +35,9 @@ def _with_gpu(recipe: Recipe, gpu_bytes: int | None) -> Recipe:
 
 def _fitting(recipe: Recipe, sizes: Sizes, stages: list[str], stated: bool) -> Planned:
     """Unless the GPUs' size was `stated`, a context that may never be reached gets only a warning."""
-    placement, planned = recipe.placement, {}
-    teams = {job.stage: placement.workers if job.team else placement.expert_workers for job in all_jobs(recipe)}
+    planned = {}
     for name in stages:
-        check_division(stage := Stage(recipe, sizes, name, teams[name]))
+        check_division(stage := Stage(recipe, sizes, name))
         planned[name] = stage, stage.phases()
     found = [excess for stage, phases in planned.values() for excess in excesses(stage, phases)]
     found.sort(key=lambda excess: excess.limit / total(excess.terms))
@@ -68,8 +66,7 @@ def _describe(recipe: Recipe, sizes: Sizes) -> str:
 
 
 def _stage(stage: Stage, phases: dict[str, Phase], run: RunDirectory) -> dict[str, Any]:
-    recipe, engine = stage.recipe, stage.engine
-    jobs = [job for job in all_jobs(recipe) if job.stage == stage.name]
+    recipe, engine, jobs = stage.recipe, stage.engine, stage.jobs
     chains = len(recipe.domains) if stage.name == "rl" else len(jobs)  # a domain's efforts follow one another
     engines = recipe.engine.replicas if recipe.engine.separate else stage.team // engine.devices
     return {
@@ -93,7 +90,7 @@ def make_plan(recipe: Recipe, run: RunDirectory, stages: list[str]) -> dict[str,
     recipe, sizes = _with_gpu(recipe, None), read_sizes(recipe.model)
     placement, config = recipe.placement, recipe.engine
     plan = {name: _stage(*stage, run) for name, stage in _fitting(recipe, sizes, stages, stated).items()}
-    policy = Stage(recipe, sizes, "rl", placement.expert_workers)
+    policy = Stage(recipe, sizes, "rl")
     engine, phases = policy.engine, [phase for stage in plan.values() for phase in stage["phases"].values()]
     apart = max(
         config.separate * stage["at_once"] * stage["engines"] * engine.devices

@@ -14,6 +14,7 @@ from k3rl_kernels.eager.kda import CHUNK
 
 FP32 = 4
 _GPU_SLICE = 8192  # of the vocabulary; the module that sets it needs Triton
+_KEPT_LOGITS = 2**27  # by the CPU kernel, which computes any others again
 
 
 class Cost(NamedTuple):
@@ -64,7 +65,7 @@ class Pass:
     def attention(self, heads: int, key_heads: int, width: int) -> Cost:
         """The fused kernel keeps q, k, v and its output, and makes a gradient of each, which is copied once more."""
         own, keys = 2 * heads * width * self.tokens, 2 * key_heads * width * self.context
-        mask = self.tokens * self.context if self.context > self.tokens else 0
+        mask = self.tokens * self.context if self.context > self.tokens and not self.gpu else 0
         return Cost(self.size * (own + keys + mask), self.size * (own + 2 * keys) + mask)
 
     def situ_glu(self, width: int) -> Cost:
@@ -77,7 +78,8 @@ class Pass:
         if not sliced:
             return self.each(FP32 * vocab, 3 * FP32 * vocab)
         a_slice = 2 * (self.size * min(vocab, _GPU_SLICE) if self.gpu else FP32 * min(vocab, logprobs.SLICE))
-        return self.each(self.size * hidden, a_slice + (FP32 + self.size) * hidden)
+        cost = self.each(self.size * hidden, a_slice + (FP32 + self.size) * hidden)
+        return cost if self.gpu else Cost(cost.kept + FP32 * min(self.tokens * vocab, _KEPT_LOGITS), cost.working)
 
 
 def _mix(p: Pass, hidden: int, values: int) -> Cost:

@@ -38,9 +38,10 @@ def on_node(recipe: Recipe, phase: Phase) -> Terms:
 def check_division(stage: Stage) -> None:
     recipe, devices = stage.recipe, stage.engine.devices
     try:
-        check_layout(recipe.parallel, stage.team, stage.sizes.k3, stage.sizes.packable)
+        if stage.trains or stage.rank.shards > 1:
+            check_layout(recipe.parallel, stage.team, stage.sizes.k3, stage.sizes.packable)
     except InputError as error:
-        raise InputError(f"{stage.name}: {error} Its jobs have {_team_key(stage)}={stage.team}.") from None
+        raise InputError(f"{stage.name}: {error} Its jobs have {stage.team_key}={stage.team}.") from None
     if stage.samples and devices > recipe.placement.gpus_per_node:
         raise InputError(
             f"An engine stays on one node, but engine.vllm.tensor_parallel={devices} is more than "
@@ -48,7 +49,7 @@ def check_division(stage: Stage) -> None:
         )
     if stage.samples and not recipe.engine.separate and stage.team % devices:
         raise InputError(
-            f"{stage.name}: engine.vllm.tensor_parallel={devices} does not divide {_team_key(stage)}={stage.team}. "
+            f"{stage.name}: engine.vllm.tensor_parallel={devices} does not divide {stage.team_key}={stage.team}. "
             "Change either, or set engine.separate=true."
         )
 
@@ -68,14 +69,10 @@ def excesses(stage: Stage, phases: dict[str, Phase]) -> Iterator[Excess]:
         yield from (Excess(stage, name, *limit) for limit in limits if total(limit[1]) > limit[2])
 
 
-def _team_key(stage: Stage) -> str:
-    return "placement.workers" if stage.name in ("synth", "sft", "distill", "export") else "placement.expert_workers"
-
-
 def _remedies(excess: Excess, term: str) -> list[str]:
     stage, recipe = excess.stage, excess.stage.recipe
     parallel, config, on_host = recipe.parallel, recipe.engine, excess.key == "placement.host_gib"
-    spread = {"parallel.shard=true": not parallel.shard, f"more {_team_key(stage)}": parallel.shard or stage.team == 1}
+    spread = {"parallel.shard=true": not parallel.shard, f"more {stage.team_key}": parallel.shard or stage.team == 1}
     offload = (
         {"parallel.offload=false": parallel.offload} if on_host else {"parallel.offload=true": not parallel.offload}
     )
@@ -107,7 +104,7 @@ def _remedies(excess: Excess, term: str) -> list[str]:
         }
         | own_gpus,
         "teachers": spread | lora | {"placement.teacher_workers=0": bool(recipe.placement.teacher_workers)},
-        "weights in transit": {f"more {_team_key(stage)}": True},
+        "weights in transit": {f"more {stage.team_key}": True},
     }
     return [remedy for remedy, applies in options.get(term, {}).items() if applies]
 

@@ -172,7 +172,7 @@ class Rank:
         p, sizes = self._pass(tokens, earlier), self.sizes
         logits = p.logits(sizes.hidden, sizes.config.vocab_size, sizes.packable)
         return {
-            "activations": max(logits.peak, *(cost.peak for cost in self._layers(p))),
+            "activations": max(logits.working, *(cost.peak for cost in self._layers(p))),
             "gathered layer": max(map(self._gathered, range(sizes.layers))),
         }
 

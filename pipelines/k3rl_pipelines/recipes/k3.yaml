@@ -34,7 +34,7 @@ engine:
   max_sequences: 64
   prefill_tokens: 4096
   routing_replay: true
-  vllm: {tensor_parallel: 8, expert_parallel: true, memory_fraction: 0.84}
+  vllm: {tensor_parallel: 8, expert_parallel: true, memory_fraction: 0.8}
 
 rollout: {max_tokens: 65536, max_context: 131072, max_episodes: 16}
 
