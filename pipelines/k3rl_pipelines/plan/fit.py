@@ -70,41 +70,50 @@ def excesses(stage: Stage, phases: dict[str, Phase]) -> Iterator[Excess]:
 
 
 def _remedies(excess: Excess, term: str) -> list[str]:
+    """The changes that would shrink `term`, less those that are already made."""
     stage, recipe = excess.stage, excess.stage.recipe
-    parallel, config, on_host = recipe.parallel, recipe.engine, excess.key == "placement.host_gib"
-    spread = {"parallel.shard=true": not parallel.shard, f"more {stage.team_key}": parallel.shard or stage.team == 1}
-    offload = (
-        {"parallel.offload=false": parallel.offload} if on_host else {"parallel.offload=true": not parallel.offload}
-    )
+    parallel, engine, vllm = recipe.parallel, recipe.engine, stage.engine.is_vllm
+    on_host, in_vllm = excess.key == "placement.host_gib", excess.key.startswith("engine")
+    more = {f"more {stage.team_key}": parallel.shard or stage.team == 1}
+    spread = {"parallel.shard=true": not parallel.shard} | more
     lora = {"model.lora.rank=16, to train adapters": not recipe.model.lora}
-    longer = stage.longest > parallel.context * getattr(getattr(recipe, stage.name, None), "micro_batch_tokens", 0)
-    usual = excess.phase == "micro-batch" or not longer
+    offload = {f"parallel.offload={str(not on_host).lower()}": parallel.offload == on_host}
+    micro_batch = getattr(recipe, stage.name).micro_batch_tokens if stage.trains else 0
+    long = excess.phase != "micro-batch" and stage.longest > parallel.context * micro_batch
     tokens = {
-        "parallel.recompute=true": not parallel.recompute and excess.phase != "teach",
-        f"a lower {stage.name}.micro_batch_tokens": usual,
-        "a higher parallel.context": not usual and stage.sizes.packable,
-        "a lower rollout.max_context": not usual or parallel.context > 1,
+        "parallel.recompute=true": not parallel.recompute and not excess.phase.startswith("teach"),
+        f"a lower {stage.name}.micro_batch_tokens": not long,
+        "a higher parallel.context": long and stage.sizes.packable and parallel.context < stage.team,
+        "a lower rollout.max_context": long or parallel.context > 1,
     }
-    vllm = stage.engine.is_vllm
-    own_gpus = {"engine.separate=true": not config.separate and not excess.key.startswith("engine")}
+    prefill = {"a lower engine.prefill_tokens": True}
+    apart = {"engine.separate=true": not engine.separate and not in_vllm}
+    fills_node = stage.engine.devices == recipe.placement.gpus_per_node
+    divide = {
+        "engine.backend=vllm": not vllm,
+        "a higher engine.vllm.tensor_parallel" + ", on nodes with more GPUs" * fills_node: not on_host,
+    }
+    cache = {
+        f"a lower engine.{'host_' * on_host}cache_gib": not vllm,
+        f"a {'higher' if in_vllm else 'lower'} engine.vllm.memory_fraction": vllm,
+        "a lower rollout.max_context": in_vllm,
+    }
+    if recipe.placement.teacher_workers:
+        teachers = {"placement.teacher_workers=0": True} | spread
+    else:
+        teachers = {"a lower model.lora.rank": True} if parallel.shard and recipe.model.lora else lora | spread
     options = {
         "weights": spread,
         "gradients": spread | lora | offload,
         "optimiser": spread | lora | offload,
         "activations": tokens,
-        "logits": {"a lower engine.prefill_tokens": True} if excess.phase.startswith("teach") else tokens,
-        "gathered layer": {"a higher parallel.experts": bool(stage.sizes.routed)},
-        "engine weights": {"engine.backend=vllm": not vllm, "a higher engine.vllm.tensor_parallel": not on_host}
-        | own_gpus,
-        "engine activations": {"a lower engine.prefill_tokens": True},
-        "engine cache": {
-            f"a lower engine.{'host_' * on_host}cache_gib": not vllm,
-            "a lower engine.vllm.memory_fraction": vllm and not excess.key.startswith("engine"),
-            "a lower rollout.max_context": excess.key.startswith("engine"),
-        }
-        | own_gpus,
-        "teachers": spread | lora | {"placement.teacher_workers=0": bool(recipe.placement.teacher_workers)},
-        "weights in transit": {f"more {stage.team_key}": True},
+        "logits": prefill if excess.phase.startswith("teach") else tokens,
+        "gathered layer": {"a higher parallel.experts": bool(stage.sizes.routed) and parallel.experts < stage.team},
+        "engine weights": divide | apart,
+        "engine activations": prefill,
+        "engine cache": cache | apart,
+        "teachers": teachers,
+        "weights in transit": more,
     }
     return [remedy for remedy, applies in options.get(term, {}).items() if applies]
 
