@@ -95,8 +95,12 @@ class Mirror:
             index = self._read_index()  # its last holder may have added to it meanwhile
             there = {name.removeprefix(root).lstrip("/") for name in fs.find(root)}
             self._sent: Listing = {name: stamp for name, stamp in index.get("files", {}).items() if name in there}
-            self._orphans, self._signer = set[str](), index.get("copy")
-            if self._signer != self._copy:
+            self._orphans = {name for name in there if "/checkpoints/" in name}  # a killed upload leaves some
+            self._signer, is_emptied = (
+                index.get("copy"),
+                "run.json" in self._sent and not (folder / "run.json").exists(),
+            )
+            if self._signer != self._copy or is_emptied:
                 self._fetch()
         except BaseException:
             self.lease.release()

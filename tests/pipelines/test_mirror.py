@@ -75,6 +75,14 @@ def test_another_machine_gets_whole_checkpoints_and_no_scratch(url, tmp_path):
     assert fetched(url, tmp_path / "second") == whole
 
 
+def test_an_emptied_working_copy_is_fetched_again_and_deletes_nothing(url, tmp_path):
+    with mirrored(url, folder := tmp_path / "first"):
+        write(folder, whole := {"run.json": "{}"} | checkpoint(1))
+    (folder / "run.json").unlink()
+    shutil.rmtree(folder / "rl")
+    assert fetched(url, folder) == whole
+
+
 def test_wherever_an_upload_breaks_off_the_url_holds_one_whole_state(url, store, tmp_path, monkeypatch):
     monkeypatch.setattr(mirror.Mirror, "follow", lambda self: None)
     old = checkpoint(1) | {"sft/done.json": "1", "sft/model/a": "1", "sft/model/b": "1"}
