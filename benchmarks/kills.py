@@ -2,8 +2,8 @@
 
     python benchmarks/kills.py [--kills 20] [--seed 0] [KEY=VALUE]...
 
-Each kill is a SIGKILL of the command's whole process group. It comes a random time after a chosen job shows work, or
-as soon as that job begins a checkpoint. Where it fell is read from the run directory afterwards.
+Each kill is a SIGKILL of the command's process group and of every process below it. It comes a random time after
+a chosen job shows work, or as soon as that job begins a checkpoint. Where it fell is read from the run directory.
 """
 
 import argparse
@@ -13,6 +13,7 @@ import json
 import os
 import random
 import signal
+import sqlite3
 import sys
 import tempfile
 import time
@@ -118,7 +119,7 @@ def kill(process: psutil.Popen, job: Path, share: float, in_checkpoint: bool, de
     time.sleep(delay)
     with contextlib.suppress(ProcessLookupError):
         os.killpg(process.pid, signal.SIGKILL)
-    for child in family:  # Ray gives each worker a group of its own
+    for child in family:  # Ray's processes have groups of their own
         with contextlib.suppress(psutil.NoSuchProcess):
             child.kill()
     process.wait()
@@ -136,12 +137,18 @@ def whereabouts(run: Path) -> str:
 
 
 def results(run: Path) -> dict[str, Any]:
-    """Every model's bytes, the data and the held-out episodes, and every step's metrics but its times."""
+    """Every model's bytes, the data and the held-out episodes, every step's metrics but its times, and MLflow."""
     patterns = "**/model/*", "export/[!.]*", "synth/conversations.jsonl", "budgets/*/problems.jsonl", "eval/*/*/epi*"
     files = [file for pattern in patterns for file in run.glob(pattern) if file.name != "done.json"]
     found: dict[str, Any] = {str(f.relative_to(run)): hashlib.sha256(f.read_bytes()).hexdigest() for f in files}
     for job in TRAINING:
         found[job] = [{k: v for k, v in row.items() if k != "time" and "seconds" not in k} for row in rows(run / job)]
+    if (run / "mlflow.db").exists():
+        with contextlib.closing(sqlite3.connect(run / "mlflow.db")) as store:
+            found["MLflow's runs"] = sorted(store.execute("select name, status from runs"))
+            found["MLflow's points"] = sorted(
+                store.execute("select name, key, step from metrics join runs using (run_uuid)")
+            )
     return found
 
 

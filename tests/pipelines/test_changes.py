@@ -17,7 +17,7 @@ import torch.distributed as dist
 import k3rl
 from k3rl.errors import InputError, RunError, Stopped
 from k3rl.files import whole_rows
-from k3rl.team import SOLO, Team
+from k3rl.team import Team
 from k3rl_pipelines.jobs import Worker
 from k3rl_pipelines.preflight import identity
 from k3rl_pipelines.recipe_file import load_recipe
@@ -40,7 +40,7 @@ def go(folder, *settings):
         for job in all_jobs(recipe):
             if not run.is_done(job.name):
                 ran[job.name] = run.rewind(job.name)
-                run.finish(job.name, Worker(recipe, run).do(job, SOLO))
+                run.finish(job.name, Worker(recipe, run).do(job))
     return ran
 
 
