@@ -74,7 +74,8 @@ def has_paused_episodes(out, family):
 def smoke(tmp_path_factory):
     """`smoke`, killed with paused episodes and then run again. Also what it had finished, and what was seen then."""
     out = tmp_path_factory.mktemp("smoke") / "run"
-    command = [*COMMAND, "run", "smoke", "--out", out, "checkpoint.seconds=0.5"]
+    cli("run", "smoke", "--out", out, "--until", "sft")  # which would be slow with a checkpoint after every step
+    command = [*COMMAND, "run", "smoke", "--out", out, "checkpoint.seconds=0"]
     first = psutil.Popen(command, stderr=subprocess.PIPE, text=True, env=ENVIRONMENT)
     assert any(line.startswith("budgets/") for line in first.stderr)
     family = [first, *first.children(recursive=True)]
