@@ -145,7 +145,7 @@ def results(run: Path) -> dict[str, Any]:
         found[job] = [{k: v for k, v in row.items() if k != "time" and "seconds" not in k} for row in rows(run / job)]
     if (run / "mlflow.db").exists():
         with contextlib.closing(sqlite3.connect(run / "mlflow.db")) as store:
-            found["MLflow's runs"] = sorted(store.execute("select name, status from runs"))
+            found["MLflow's runs"] = sorted(store.execute("select replace(name, ?, ''), status from runs", [run.name]))
             found["MLflow's points"] = sorted(
                 store.execute("select name, key, step from metrics join runs using (run_uuid)")
             )

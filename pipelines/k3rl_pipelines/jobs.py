@@ -1,5 +1,6 @@
 """What each job does. A `Worker` is a plain class; `cluster` puts it in a Ray actor."""
 
+import gc
 import json
 import logging
 import threading
@@ -166,6 +167,7 @@ class Worker:
         chat, ledger = load_chat(self.run.model("sft")), self._ledger(sum(map(len, cells.values())))
         played: list[Episode] = []
         for job, episodes in batches.items():
+            gc.collect()  # a parallel model is a cycle of references, and would stay on its device
             runner = self.bench.runner(self.bench.open_to_sample(self.run.model(job)), chat)
             played += ledger.played(job.rpartition("/")[2], episodes, play_with(runner, config.temperature))
         rows = (
