@@ -116,6 +116,8 @@ def bench(name: Benchmark, as_json: Json = False) -> None:
     text = "k3rl {ours:.4g}, {peer_name} {peer:.4g} ({unit}): ratio {ratio:.2f}".format(**result)
     if calm := result.get("zero_latency"):
         text += "\nWith no latency: {ours:.4g} against {peer:.4g}: ratio {ratio:.2f}".format(**calm)
+    if "vllm" in result:
+        text += f"\nvLLM {result['vllm']:.4g}" if result["vllm"] else "\nFor vLLM's figure, run scripts/setup-vllm."
     print(json.dumps(result) if as_json else text)
 
 

@@ -3,16 +3,21 @@
 Every side reads the same prompts in FP32, samples at temperature 1, and stops each sample at the same length.
 """
 
+import importlib.util
 import math
 import random
+import sys
 import time
 from collections.abc import Callable
+from contextlib import closing
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from k3rl.chat import Conversation, Message, load_chat
 from k3rl.engine import BuiltinEngine, Engine, EngineConfig, Request
+from k3rl.engine.remote.pool import local_engine
 from k3rl.model.locate import locate
 from k3rl.model.store import load_model
 from k3rl_pipelines.bench.harness import MODEL, Figures, isolated, word_problem
@@ -53,6 +58,18 @@ def _time_engine(engine: Engine) -> Figures:
 
 def _k3rl() -> Figures:
     return _time_engine(BuiltinEngine(load_model(MODEL), EngineConfig()))
+
+
+def _vllm_python() -> str | None:
+    """This interpreter if it has vLLM, or else the one that scripts/setup-vllm puts beside it."""
+    beside = Path(sys.prefix).parent / ".venv-vllm/bin/python"
+    return sys.executable if importlib.util.find_spec("vllm") else str(beside) if beside.exists() else None
+
+
+def _vllm() -> Figures:
+    config = EngineConfig.model_validate({"backend": "vllm", "cache_gib": 1, "vllm": {"python": _vllm_python()}})
+    with closing(local_engine(load_model(MODEL), config, 1024)) as engine:
+        return _time_engine(engine)
 
 
 def _peer_model() -> Any:
@@ -96,4 +113,5 @@ def run() -> Figures:
     best = max(peers, key=lambda name: peers[name]["tokens_per_second"])
     speed, peer = ours["tokens_per_second"], peers[best]["tokens_per_second"]
     result = {"ours": speed, "peer": peer, "peer_name": f"transformers' {best}", "unit": "tokens per second"}
-    return result | {"ratio": speed / peer, "details": {"ours": ours} | peers}
+    vllm = isolated(_vllm)["tokens_per_second"] if _vllm_python() else None
+    return result | {"ratio": speed / peer, "vllm": vllm, "details": {"ours": ours} | peers}
