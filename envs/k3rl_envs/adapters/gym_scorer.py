@@ -1,20 +1,17 @@
 """reasoning-gym's scorers, kept from running an answer as code, in a process that a huge computation only kills."""
 
 import ast
-import atexit
-import contextlib
 import functools
 import inspect
 import json
 import re
 import signal
-import subprocess
 import sys
-import threading
 from typing import Any
 
 from k3rl.errors import InputError, Outage, suggest
 from k3rl_envs.adapters import require
+from k3rl_envs.verifiers.helper import Helper
 
 CPU_SECONDS = 5
 _RUNS_TEXT = re.compile(r"\b(eval|exec|parse_expr|sympify)\(")
@@ -74,37 +71,18 @@ def gold_answer(entry: dict[str, Any]) -> str | None:
     return gold if gold is None or isinstance(gold, str) else json.dumps(gold)
 
 
-class _Helper:
-    def __init__(self) -> None:
-        self._process: subprocess.Popen[str] | None = None
-        self._lock = threading.Lock()
-        atexit.register(self._stop)
-
-    def score(self, choice: dict[str, Any], entry: dict[str, Any], answer: str) -> float:
-        """`choice` has the first three arguments of `create`."""
-        if choice["name"] in FORMULAS and not is_formula(answer, letters=choice["name"] not in SUMS):
-            return 0.0
-        with self._lock:
-            command, pipe = [sys.executable, "-P", "-m", __name__], subprocess.PIPE
-            self._process = process = self._process or subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True)
-            assert process.stdin and process.stdout
-            with contextlib.suppress(BrokenPipeError):
-                print(json.dumps([json.dumps(choice), entry, answer, CPU_SECONDS]), file=process.stdin, flush=True)
-            if reward := process.stdout.readline():
-                return float(reward)
-            self._stop()
-            if process.returncode == -signal.SIGPROF:
-                return 0.0
-            raise Outage(f"The scorer of reasoning-gym's {choice['name']} failed.")
-
-    def _stop(self) -> None:
-        if self._process:
-            self._process.kill()
-            self._process.communicate()
-            self._process = None
+_helper = Helper(__name__, "The scorer of reasoning-gym could not start.")
 
 
-score_answer = _Helper().score
+def score_answer(choice: dict[str, Any], entry: dict[str, Any], answer: str) -> float:
+    """`choice` has the first three arguments of `create`."""
+    if choice["name"] in FORMULAS and not is_formula(answer, letters=choice["name"] not in SUMS):
+        return 0.0
+    if isinstance(reward := _helper.ask([json.dumps(choice), entry, answer, CPU_SECONDS]), str):
+        return float(reward)
+    if reward == -signal.SIGPROF:
+        return 0.0
+    raise Outage(f"The scorer of reasoning-gym's {choice['name']} failed.")
 
 
 @functools.cache
@@ -118,6 +96,7 @@ def _dataset(choice: str) -> Any:
 def _serve() -> None:
     rewards, sys.stdout = sys.stdout, sys.stderr  # some scorers print
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent's exit ends this process
+    print("ready", file=rewards, flush=True)
     for line in sys.stdin:
         choice, entry, answer, seconds = _from_json(line)
         dataset = _dataset(choice)
