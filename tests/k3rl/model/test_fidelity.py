@@ -114,7 +114,7 @@ def test_the_model_trains_and_decodes_through_the_triton_kernels(monkeypatch, qa
     for expected, actual in zip(*results):
         assert_close(actual, expected, 1e-3)
     needed = {"attn_res_mix", "chunk_kda", "grouped_matmul", "recurrent_kda", "situ_glu", "token_logprobs"}
-    assert called == needed | ({"expert_weight"} if qat else set())
+    assert called == needed | {"paged_attention"} | ({"expert_weight"} if qat else set())
 
 
 def test_gradients_match_the_plain_references(tmp_path):
