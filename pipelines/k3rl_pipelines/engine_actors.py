@@ -1,6 +1,7 @@
 """Engine servers as Ray actors, and a shelf for their weights in Ray's object store."""
 
 import os
+import sys
 import uuid
 from collections.abc import Callable
 from typing import Any, cast
@@ -13,6 +14,10 @@ from k3rl.process import tune_process
 from k3rl.team import Team
 
 _VISIBLE = "CUDA_VISIBLE_DEVICES"
+
+
+def on_ray() -> bool:
+    return "ray" in sys.modules and sys.modules["ray"].is_initialized()
 
 
 def gpus_of_engine(config: EngineConfig, device: str) -> int:
@@ -97,10 +102,6 @@ class EngineActors:
         import ray
         from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-        if not ray.is_initialized():
-            raise InputError(
-                "This engine runs only under `k3rl run`. Set engine.backend=builtin engine.separate=false."
-            )
         here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
         (index,) = self._share(team, [self._launch(_index_class(), scheduling_strategy=here)] if team.leads else [])
         shelf, gpus = _Shelf(index), gpus_of_engine(spec.config, spec.device)

@@ -4,17 +4,16 @@ import logging
 from collections.abc import Mapping
 from pathlib import Path
 
-from torch.distributed.tensor import DTensor
-
 from k3rl.engine import BuiltinEngine, Engine
 from k3rl.engine.remote.backend import Spec
-from k3rl.engine.remote.pool import EnginePool
+from k3rl.engine.remote.pool import EnginePool, local_pool
+from k3rl.engine.vllm.launch import check_installation
 from k3rl.engine.vllm.teachers import VllmTeachers
 from k3rl.model.base import LanguageModel
 from k3rl.model.k3 import K3Model
 from k3rl.model.k3.moe import Experts
 from k3rl.team import Team
-from k3rl_pipelines.engine_actors import EngineActors, gpus_of_engine
+from k3rl_pipelines.engine_actors import EngineActors, gpus_of_engine, on_ray
 from k3rl_pipelines.recipe import Recipe
 
 _log = logging.getLogger(__name__)
@@ -30,6 +29,8 @@ class Engines:
     """A worker's engines. Every member of a job's team makes the same calls."""
 
     def __init__(self, recipe: Recipe) -> None:
+        if recipe.engine.backend == "vllm" and on_ray():
+            check_installation(recipe.engine)  # now, rather than after SFT
         self._recipe = recipe
         self._actors = EngineActors()
         self._pool: EnginePool | None = None
@@ -44,7 +45,7 @@ class Engines:
     def open(self, model: LanguageModel, team: Team) -> Engine:
         """An engine for `model`. The one that was opened before must not be used again."""
         recipe, config = self._recipe, self._recipe.engine
-        sharded = any(isinstance(weight, DTensor) for weight in model.parameters())
+        sharded = any(hasattr(weight, "device_mesh") for weight in model.parameters())  # a DTensor
         if config.backend == "builtin" and not config.separate and not sharded:
             self._stop()
             return BuiltinEngine(model, config)
@@ -56,7 +57,7 @@ class Engines:
             self._stop()
             if recipe.deterministic and team.leads:
                 _log.warning("An engine in another process batches requests as they come, so runs may differ.")
-            self._pool = EnginePool(spec, *self._actors.start(spec, team), team)
+            self._pool = EnginePool(spec, *self._actors.start(spec, team), team) if on_ray() else local_pool(spec, 1)
         self._pool.attach(model)
         return self._pool
 
@@ -75,5 +76,7 @@ class Engines:
             self._stop()
 
     def _stop(self) -> None:
+        if self._pool and not on_ray():
+            self._pool.close()
         self._actors.stop()
         self._pool = None

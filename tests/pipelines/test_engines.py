@@ -32,6 +32,14 @@ def test_a_whole_model_that_takes_turns_with_its_engine_is_not_copied():
     assert type(Engines(recipe()).open(small_model(), SOLO)) is BuiltinEngine
 
 
+def test_outside_ray_an_engine_of_its_own_runs_in_this_process():
+    engines, requests = Engines(settings := recipe(separate=True)), [Request(0, range(9), 5)]
+    for model in small_model(0), small_model(1):  # the second takes the first one's place
+        (ours,) = generate(engines.open(model, SOLO), requests)
+        assert ours.tokens == generate(BuiltinEngine(model, settings.engine), requests)[0].tokens
+    engines.close()
+
+
 def test_only_separate_engines_ask_for_devices():
     assert resources(recipe("cuda", backend="vllm")) == []
     separate = recipe("cuda", backend="vllm", separate=True, replicas=2, vllm={"tensor_parallel": 4})
@@ -81,7 +89,8 @@ def sample_around_an_update(rank, meeting, settings):
     return type(engine).__name__, results
 
 
-@pytest.mark.parametrize("separate", [True, pytest.param(False, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("separate", [True, False])
 def test_a_team_shares_its_engines_and_outlives_one(separate, tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[1]), prepend=os.pathsep)
     with local_ray(2) as ray:

@@ -112,7 +112,11 @@ class EnginePool:
 
     def score(self, teacher: Path, sequences: Sequence[list[int]], temperature: float) -> list[list[float]]:
         """As `EngineServer.score`. Another thread may be using the pool."""
-        order = preference((self.team.rank, teacher.name, teacher.parent.name), len(self._links))
+        torch.cuda.empty_cache()
+        if self.spec.config.separate:
+            order = preference(teacher, len(self._links))
+        else:  # on another member's GPU, the update may have begun
+            order = [self.team.rank * len(self._links) // self.team.size]
         for number in islice(cycle(order), _MOST_DEATHS):
             try:
                 return self._links[number].server.score(self._weights, teacher, sequences, temperature)
@@ -185,10 +189,13 @@ class EnginePool:
         return weights
 
 
-def local_engine(model: LanguageModel, config: EngineConfig, context: int) -> EnginePool:
-    """`config.replicas` servers in this process, without Ray. Close it when done."""
-    spec = Spec.of(model, config, context, model.device.type, trust_remote_code=False)
+def local_pool(spec: Spec, replicas: int) -> EnginePool:
+    """Servers in this process, without Ray. Close it when done."""
     shelf: dict[tuple[int, int], bytes] = {}
-    pool = EnginePool(spec, [EngineServer(spec, shelf) for _ in range(config.replicas)], shelf)
+    return EnginePool(spec, [EngineServer(spec, shelf) for _ in range(replicas)], shelf)
+
+
+def local_engine(model: LanguageModel, config: EngineConfig, context: int) -> EnginePool:
+    pool = local_pool(Spec.of(model, config, context, model.device.type, trust_remote_code=False), config.replicas)
     pool.attach(model)
     return pool

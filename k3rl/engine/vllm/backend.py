@@ -5,7 +5,6 @@ import pickle
 import shutil
 import signal
 import subprocess
-import sys
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -14,15 +13,12 @@ from typing import Any
 
 from k3rl.engine.interface import Completion, Finish, Request
 from k3rl.engine.remote.backend import EngineDied, Spec, write_adapter
+from k3rl.engine.vllm import launch
 from k3rl.engine.vllm.inside import k3rl_engine
-from k3rl.engine.vllm.launch import arguments, check_expert_kernels, environment
 from k3rl.errors import InputError
 from k3rl.model.shards import Shards
 
 _FINISHES = {"stop": Finish.STOP, "length": Finish.LENGTH, "abort": Finish.ABORTED}
-_ADVICE = (
-    f"k3rl needs vLLM {k3rl_engine.RELEASE}. Install it there, or set engine.vllm.python to an interpreter that has it."
-)
 
 
 class VllmBackend:
@@ -30,23 +26,21 @@ class VllmBackend:
         self._spec, self._version = spec, 0
         self._new: list[Request] = []
         self._unfinished = 0
-        self._python = str(Path(spec.config.vllm.python or sys.executable).expanduser())
-        if not shutil.which(self._python):
-            raise InputError(f"engine.vllm.python: {self._python} is not a program. {_ADVICE}")
-        settings = arguments(spec)
+        settings = launch.arguments(spec)
+        launch.check_installation(spec.config)
         self._scratch = Path(tempfile.mkdtemp(prefix="k3rl-vllm-"))
         with (self._scratch / "log").open("wb") as log:
             self._process = subprocess.Popen(
-                [self._python, k3rl_engine.__file__, self._scratch],
+                [launch.interpreter(spec.config), k3rl_engine.__file__, self._scratch],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=log,
-                env=environment(spec),
+                env=launch.environment(spec),
                 start_new_session=True,  # so that its workers can be ended with it
             )
         try:
             routed_layers = list(filter(spec.k3.is_moe, range(spec.k3.layers))) if spec.k3 else []
-            check_expert_kernels(spec, self._call("start", settings, routed_layers))
+            launch.check_expert_kernels(spec, self._call("start", settings, routed_layers))
         except BaseException:
             self.close()
             raise
@@ -59,8 +53,6 @@ class VllmBackend:
             error, result = pickle.load(self._process.stdout)
         except (OSError, EOFError, pickle.UnpicklingError):
             raise EngineDied(f"vLLM's process ended, perhaps out of memory.{self._log_tail()}") from None
-        if method == "start" and error in ("ImportError", "ModuleNotFoundError"):
-            raise InputError(f"{self._python} cannot run the engine. {result}. {_ADVICE}")
         if method == "start" and error in ("ValueError", "ValidationError"):
             raise InputError(f"vLLM refuses {self._spec.folder} with these `engine` settings: {result}")
         if error:

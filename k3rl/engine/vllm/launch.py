@@ -1,24 +1,52 @@
 """The arguments and the environment with which vLLM starts."""
 
 import os
+import subprocess
 import sys
+from pathlib import Path
 from typing import Any
 
+from k3rl.engine.config import EngineConfig
 from k3rl.engine.remote.backend import Spec
 from k3rl.errors import InputError
 from k3rl.files import read_json
 from k3rl.model.k3.config import QUANTIZATION
 
 _LORA_RANKS = 8, 16, 32, 64, 128, 256, 320, 512
+_RELEASE = "0.32"
+#: Prints the version without importing vLLM, which takes many seconds.
+_VERSION = """
+import importlib.util, runpy
+found = importlib.util.find_spec("vllm")
+print(runpy.run_path(found.submodule_search_locations[0] + "/_version.py")["__version__"] if found else "")
+"""
+
+
+def interpreter(config: EngineConfig) -> Path:
+    return Path(config.vllm.python or sys.executable).expanduser()
+
+
+def check_installation(config: EngineConfig) -> None:
+    if config.shares:
+        raise InputError(
+            "vLLM has no budgets for classes of request. Remove engine.shares, or use the built-in engine."
+        )
+    python = interpreter(config)
+    try:
+        command: list[str | Path] = [python, "-P", "-c", _VERSION]
+        version = subprocess.run(command, env=_inherited(config), capture_output=True, text=True).stdout.strip()
+    except OSError as error:
+        raise InputError(f"engine.vllm.python: {python} cannot be run ({error.strerror}).") from None
+    if not version.startswith(_RELEASE + "."):
+        raise InputError(
+            f"k3rl needs vLLM {_RELEASE}, but {python} has {version or 'none'}. "
+            'Run pip install ".[vllm]", or set engine.vllm.python to an interpreter that has it.'
+        )
 
 
 def arguments(spec: Spec) -> dict[str, Any]:
     """For vLLM's `EngineArgs`."""
     config, own = spec.config, spec.config.vllm
-    if config.shares:
-        raise InputError(
-            "vLLM has no budgets for classes of request. Remove engine.shares, or use the built-in engine."
-        )
     settings = {
         "model": str(spec.folder),
         "dtype": str(spec.dtype).removeprefix("torch."),
@@ -93,12 +121,14 @@ def check_expert_kernels(spec: Spec, kernels: list[str]) -> None:
         )
 
 
+def _inherited(config: EngineConfig) -> dict[str, str]:
+    """Another environment's packages are its own."""
+    return {name: value for name, value in os.environ.items() if name != "PYTHONPATH" or not config.vllm.python}
+
+
 def environment(spec: Spec) -> dict[str, str]:
-    inherited = dict(os.environ)
-    if spec.config.vllm.python:  # its packages are its own
-        inherited.pop("PYTHONPATH", None)
     loopback = "lo0" if sys.platform == "darwin" else "lo"
-    return inherited | {
+    return _inherited(spec.config) | {
         "VLLM_HOST_IP": "127.0.0.1",
         "GLOO_SOCKET_IFNAME": loopback,
         "NCCL_SOCKET_IFNAME": loopback,

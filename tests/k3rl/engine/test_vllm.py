@@ -198,11 +198,13 @@ def test_what_vllm_cannot_do_is_refused_with_the_fix(tmp_path, monkeypatch):
     sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2, "num_hidden_layers": 1}
     transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=8, **sizes)).save_pretrained(tmp_path / "llama")
     save_model(small_model(), tmp_path / "k3")
-    (tmp_path / "vllm.py").write_text("__version__ = '0.31.0'")
+    (tmp_path / "vllm").mkdir()
+    for name in "__init__.py", "_version.py":
+        (tmp_path / "vllm" / name).write_text("__version__ = '0.31.0'")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     for folder, settings, message in [
-        ("llama", {}, r"It has vLLM 0\.31\.0\. k3rl needs vLLM 0\.32"),
-        ("llama", {"vllm": {"python": str(tmp_path / "absent")}}, "absent is not a program"),
+        ("llama", {}, r"needs vLLM 0\.32, but .* has 0\.31\.0"),
+        ("llama", {"vllm": {"python": str(tmp_path / "absent")}}, "absent cannot be run"),
         ("llama", {"shares": {"agent": 0.5}}, "Remove engine.shares"),
         ("k3", {}, "K3 only on GPUs"),
     ]:

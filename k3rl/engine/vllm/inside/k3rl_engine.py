@@ -11,7 +11,6 @@ import traceback
 from itertools import count
 from typing import Any, BinaryIO
 
-RELEASE = "0.32"
 Ended = tuple[int, list[int], list[float], str, list[bytes], int]  # a completion's fields, less its versions
 
 
@@ -20,8 +19,6 @@ class Engine:
         """Returns the kernels of MXFP4 experts, if there are any."""
         import vllm
 
-        if not vllm.__version__.startswith(RELEASE + "."):
-            raise ImportError(f"It has vLLM {vllm.__version__}")
         self._engine = vllm.LLMEngine.from_engine_args(vllm.EngineArgs(**arguments))
         self._routed_layers, self._adapter_ids = routed_layers, count(1)
         self._adapter: Any = None
