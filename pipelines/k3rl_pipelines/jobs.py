@@ -176,7 +176,7 @@ class Worker:
         recipe, bench, sft = self.recipe, self.bench, self.run.model("sft")
         folders = {f"{d}/{e}": self.run.model(f"rl/{d}/{e}") for d in recipe.domains for e in EFFORTS}
         model, runner = self.policy(self._job)
-        teachers = bench.engines.teachers(folders) or TeacherPool(
+        teachers: Any = bench.engines.teachers(folders) or TeacherPool(
             folders, lambda path: bench.open(path, torch.device("cpu")), bench.device
         )
         steps = train_student(model, runner, teachers, recipe.distill, recipe.seed, self._team, self._checkpoints())

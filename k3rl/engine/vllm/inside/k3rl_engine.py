@@ -64,7 +64,7 @@ class Engine:
         self._engine.collective_rpc("divide_logits", args=(temperature,))
         for number, tokens in enumerate(sequences):
             self._add(number, tokens, adapter and self._teachers[adapter], max_tokens=1, prompt_logprobs=0)
-        tops = {}
+        tops: dict[int, Any] = {}
         while self._engine.has_unfinished_requests():
             tops |= {int(output.request_id): output.prompt_logprobs for output in self._engine.step()}
         self._engine.collective_rpc("divide_logits", args=(1,))
