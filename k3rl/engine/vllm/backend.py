@@ -2,10 +2,8 @@
 
 import os
 import pickle
-import shutil
 import signal
 import subprocess
-import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -17,6 +15,7 @@ from k3rl.engine.vllm import launch
 from k3rl.engine.vllm.inside import k3rl_engine
 from k3rl.errors import InputError
 from k3rl.model.shards import Shards
+from k3rl_sandbox.scratch import Scratch
 
 _FINISHES = {"stop": Finish.STOP, "length": Finish.LENGTH, "abort": Finish.ABORTED}
 
@@ -28,10 +27,10 @@ class VllmBackend:
         self._unfinished = 0
         settings = launch.arguments(spec)
         launch.check_installation(spec.config)
-        self._scratch = Path(tempfile.mkdtemp(prefix="k3rl-vllm-"))
-        with (self._scratch / "log").open("wb") as log:
+        self._scratch = Scratch()
+        with (self._scratch.path / "log").open("wb") as log:
             self._process = subprocess.Popen(
-                [launch.interpreter(spec.config), k3rl_engine.__file__, self._scratch],
+                [launch.interpreter(spec.config), k3rl_engine.__file__],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=log,
@@ -60,7 +59,7 @@ class VllmBackend:
         return result
 
     def _log_tail(self) -> str:
-        lines = (self._scratch / "log").read_text(errors="replace").splitlines()
+        lines = (self._scratch.path / "log").read_text(errors="replace").splitlines()
         return "".join(f"\n  {line}" for line in lines[-20:])
 
     @property
@@ -99,7 +98,7 @@ class VllmBackend:
     def load(self, buckets: Iterable[bytes]) -> None:
         def files() -> Iterator[Path]:
             for bucket in buckets:
-                (path := self._scratch / "bucket").write_bytes(bucket)
+                (path := self._scratch.path / "bucket").write_bytes(bucket)
                 yield path
                 path.unlink()  # not overwritten: vLLM keeps it mapped until a layer is complete
 
@@ -115,8 +114,8 @@ class VllmBackend:
         self._call("finish")
 
     def load_adapter(self, settings: dict[str, Any], factors: bytes) -> None:
-        write_adapter(self._scratch, settings, factors)
-        self._call("load_adapter", str(self._scratch))
+        write_adapter(self._scratch.path, settings, factors)
+        self._call("load_adapter", str(self._scratch.path))
 
     def score(self, sequences: Sequence[list[int]], temperature: float, adapter: Path | None) -> list[list[float]]:
         return self._call("score", list(sequences), temperature, adapter and str(adapter))
@@ -126,7 +125,7 @@ class VllmBackend:
             os.killpg(self._process.pid, signal.SIGKILL)
         with suppress(BrokenPipeError), self._process:  # closes the pipes, and waits
             pass
-        shutil.rmtree(self._scratch, ignore_errors=True)
+        self._scratch.remove()
 
 
 def _sampling(request: Request) -> dict[str, Any]:

@@ -175,13 +175,12 @@ def test_vllm_ends_with_a_parent_that_is_killed_while_it_is_busy(tmp_path):
     from k3rl.engine.vllm.inside import k3rl_engine
 
     (tmp_path / "vllm.py").write_text("import sys, time\nprint('busy', file=sys.stderr, flush=True)\ntime.sleep(600)")
-    (scratch := tmp_path / "scratch").mkdir()
     code = (
         "import pickle, subprocess as s, sys\n"
         "child = s.Popen([sys.executable, *sys.argv[1:]], stdin=s.PIPE, start_new_session=True)\n"
         "pickle.dump(('start', ({}, [])), child.stdin); child.stdin.flush(); child.wait()"
     )
-    command = [sys.executable, "-c", code, k3rl_engine.__file__, scratch]
+    command = [sys.executable, "-c", code, k3rl_engine.__file__]
     with subprocess.Popen(command, stderr=subprocess.PIPE, env={"PYTHONPATH": str(tmp_path)}) as parent:
         assert parent.stderr.readline() == b"busy\n"
         child = vllm_process(parent.pid)
@@ -189,7 +188,7 @@ def test_vllm_ends_with_a_parent_that_is_killed_while_it_is_busy(tmp_path):
     deadline = time.monotonic() + 60
     while is_alive(child) and time.monotonic() < deadline:
         time.sleep(0.05)
-    assert not is_alive(child) and not scratch.exists()
+    assert not is_alive(child)
 
 
 def test_what_vllm_cannot_do_is_refused_with_the_fix(tmp_path, monkeypatch):

@@ -3,9 +3,7 @@
 import os
 import pickle
 import queue
-import shutil
 import signal
-import sys
 import threading
 import traceback
 from itertools import count
@@ -111,19 +109,18 @@ class Engine:
             raise RuntimeError("vLLM kept its prefix cache.")
 
 
-def _listen(pipe: BinaryIO, calls: queue.Queue[Any], scratch: str) -> None:
+def _listen(pipe: BinaryIO, calls: queue.Queue[Any]) -> None:
     """The pipe closes however the parent ends. Then this process and its workers end too, whatever they are doing."""
     try:
         while True:
             calls.put(pickle.load(pipe))
     finally:
-        shutil.rmtree(scratch, ignore_errors=True)
         os.killpg(os.getpid(), signal.SIGKILL)
 
 
-def main(scratch: str) -> None:
+def main() -> None:
     calls: queue.Queue[Any] = queue.Queue()
-    threading.Thread(target=_listen, args=(os.fdopen(os.dup(0), "rb"), calls, scratch), daemon=True).start()
+    threading.Thread(target=_listen, args=(os.fdopen(os.dup(0), "rb"), calls), daemon=True).start()
     results, engine = os.fdopen(os.dup(1), "wb"), Engine()
     os.dup2(2, 1)  # vLLM logs to stdout
     while True:
@@ -138,4 +135,4 @@ def main(scratch: str) -> None:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main()
