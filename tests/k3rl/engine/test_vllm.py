@@ -177,13 +177,12 @@ def test_vllm_ends_with_a_parent_that_is_killed_while_it_is_busy(tmp_path):
     from k3rl.engine.vllm.inside import k3rl_engine
 
     (tmp_path / "vllm.py").write_text("import sys, time\nprint('busy', file=sys.stderr, flush=True)\ntime.sleep(600)")
-    (scratch := tmp_path / "scratch").mkdir()
     code = (
         "import pickle, subprocess as s, sys\n"
         "child = s.Popen([sys.executable, *sys.argv[1:]], stdin=s.PIPE, start_new_session=True)\n"
         "pickle.dump(('start', ({}, [])), child.stdin); child.stdin.flush(); child.wait()"
     )
-    command = [sys.executable, "-c", code, k3rl_engine.__file__, scratch]
+    command = [sys.executable, "-c", code, k3rl_engine.__file__]
     with subprocess.Popen(command, stderr=subprocess.PIPE, env={"PYTHONPATH": str(tmp_path)}) as parent:
         assert parent.stderr.readline() == b"busy\n"
         child = vllm_process(parent.pid)
@@ -191,7 +190,7 @@ def test_vllm_ends_with_a_parent_that_is_killed_while_it_is_busy(tmp_path):
     deadline = time.monotonic() + 60
     while is_alive(child) and time.monotonic() < deadline:
         time.sleep(0.05)
-    assert not is_alive(child) and not scratch.exists()
+    assert not is_alive(child)
 
 
 def test_what_vllm_cannot_do_is_refused_with_the_fix(tmp_path, monkeypatch):
@@ -200,11 +199,13 @@ def test_what_vllm_cannot_do_is_refused_with_the_fix(tmp_path, monkeypatch):
     sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2, "num_hidden_layers": 1}
     transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=8, **sizes)).save_pretrained(tmp_path / "llama")
     save_model(small_model(), tmp_path / "k3")
-    (tmp_path / "vllm.py").write_text("__version__ = '0.31.0'")
+    (tmp_path / "vllm").mkdir()
+    for name in "__init__.py", "_version.py":
+        (tmp_path / "vllm" / name).write_text("__version__ = '0.31.0'")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     for folder, settings, message in [
-        ("llama", {}, r"It has vLLM 0\.31\.0\. k3rl needs vLLM 0\.32"),
-        ("llama", {"vllm": {"python": str(tmp_path / "absent")}}, "absent is not a program"),
+        ("llama", {}, r"needs vLLM 0\.32, but .* has 0\.31\.0"),
+        ("llama", {"vllm": {"python": str(tmp_path / "absent")}}, "absent cannot be run"),
         ("llama", {"shares": {"agent": 0.5}}, "Remove engine.shares"),
         ("k3", {}, "K3 only on GPUs"),
     ]:
