@@ -10,7 +10,6 @@ import torch
 
 from k3rl.engine.builtin import BuiltinEngine
 from k3rl.engine.remote.backend import Spec, write_adapter
-from k3rl.engine.remote.weights import base_tensors
 from k3rl.model.base import LanguageModel
 from k3rl.model.k3 import K3Model
 from k3rl.model.store import load_model
@@ -36,7 +35,7 @@ class BuiltinCopy:
         return getattr(vars(self)["_engine"], name)
 
     def load(self, buckets: Iterable[bytes]) -> None:
-        targets = dict(base_tensors(self._copy))
+        targets = dict(self._copy.stored_tensors())
         for bucket in buckets:
             for name, x in safetensors.torch.load(bucket).items():
                 # A checkpoint may hold A_log without the release's padding.

@@ -9,6 +9,7 @@ import safetensors.torch
 from torch import Tensor
 
 from k3rl.model.base import LanguageModel
+from k3rl.model.k3 import release
 from k3rl.model.store import has_adapter
 from k3rl.team import Team
 
@@ -39,11 +40,6 @@ class Weights:
     parcels: tuple[Parcel, ...]
 
 
-def base_tensors(model: LanguageModel) -> Iterator[tuple[str, Tensor]]:
-    """The stored tensors, as they would be named without an adapter."""
-    return ((name.replace(".base_layer.", "."), x) for name, x in model.stored_tensors() if ".lora_" not in name)
-
-
 def adapter_settings(model: LanguageModel) -> dict[str, Any]:
     config = next(vars(part)["peft_config"] for part in model.modules() if "peft_config" in vars(part))["default"]
     targets = sorted(config.target_modules)
@@ -53,12 +49,12 @@ def adapter_settings(model: LanguageModel) -> dict[str, Any]:
 def _merged(model: LanguageModel, factors: dict[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
     """K3's tensors with the adapter added in, less the routed experts, which adapters leave alone."""
     settings = adapter_settings(model)
-    for name, x in base_tensors(model):
+    for name, x in release.named_tensors(model, with_experts=False):
         stem = "base_model.model." + name.removeprefix("language_model.").removesuffix("weight")
         if (down := factors.get(stem + "lora_A.weight")) is not None:
             change = settings["lora_alpha"] / settings["r"] * factors[stem + "lora_B.weight"] @ down
             yield name, (x + change).to(x.dtype)
-        elif ".experts." not in name:
+        else:
             yield name, x
 
 
@@ -87,9 +83,9 @@ class Publisher:
     def publish(self, model: LanguageModel, version: int, base: Parcel | None = None) -> Weights:
         """`base` is this model's first parcel from before, which training an adapter does not change."""
         if not has_adapter(model):
-            parcels: tuple[Parcel, ...] = (self._ship(base_tensors(model), BUCKET_BYTES),)
+            parcels: tuple[Parcel, ...] = (self._ship(model.stored_tensors(), BUCKET_BYTES),)
         else:
-            parcels = base or self._ship(base_tensors(model), BUCKET_BYTES), self._ship_adapter(model)
+            parcels = base or self._ship(model.stored_tensors(), BUCKET_BYTES), self._ship_adapter(model)
         self._team.gather([])  # until every share is there
         return Weights(version, parcels)
 

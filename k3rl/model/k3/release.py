@@ -56,13 +56,13 @@ def _expert_tensors(experts: Experts, own: bool) -> Iterator[tuple[str, Tensor]]
                     yield f"{number}.{name}.{suffix}", rows
 
 
-def named_tensors(model: nn.Module, own: bool = False) -> Iterator[tuple[str, Tensor]]:
+def named_tensors(model: nn.Module, own: bool = False, with_experts: bool = True) -> Iterator[tuple[str, Tensor]]:
     """The model's whole tensors under their stored names, without any adapter. If it is sharded, a collective.
 
     With `own`, views of what this rank holds instead: its experts, and the other tensors as they are sharded.
     """
     for path, part in model.named_modules():
-        if isinstance(part, Experts):
+        if isinstance(part, Experts) and with_experts:
             yield from ((f"{PREFIX}{path}.{name}", x) for name, x in _expert_tensors(part, own))
         elif not isinstance(part, ExpertMatrices):
             for name, x in *part.named_parameters(path, recurse=False), *part.named_buffers(path, recurse=False):
