@@ -2,11 +2,8 @@
 
 import os
 import pickle
-import shutil
 import signal
 import subprocess
-import sys
-import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -14,15 +11,13 @@ from typing import Any
 
 from k3rl.engine.interface import Completion, Finish, Request
 from k3rl.engine.remote.backend import EngineDied, Spec, write_adapter
+from k3rl.engine.vllm import launch
 from k3rl.engine.vllm.inside import k3rl_engine
-from k3rl.engine.vllm.launch import arguments, check_expert_kernels, environment
 from k3rl.errors import InputError
 from k3rl.model.shards import Shards
+from k3rl_sandbox.scratch import Scratch
 
 _FINISHES = {"stop": Finish.STOP, "length": Finish.LENGTH, "abort": Finish.ABORTED}
-_ADVICE = (
-    f"k3rl needs vLLM {k3rl_engine.RELEASE}. Install it there, or set engine.vllm.python to an interpreter that has it."
-)
 
 
 class VllmBackend:
@@ -30,23 +25,21 @@ class VllmBackend:
         self._spec, self._version = spec, 0
         self._new: list[Request] = []
         self._unfinished = 0
-        self._python = str(Path(spec.config.vllm.python or sys.executable).expanduser())
-        if not shutil.which(self._python):
-            raise InputError(f"engine.vllm.python: {self._python} is not a program. {_ADVICE}")
-        settings = arguments(spec)
-        self._scratch = Path(tempfile.mkdtemp(prefix="k3rl-vllm-"))
-        with (self._scratch / "log").open("wb") as log:
+        settings = launch.arguments(spec)
+        launch.check_installation(spec.config)
+        self._scratch = Scratch()
+        with (self._scratch.path / "log").open("wb") as log:
             self._process = subprocess.Popen(
-                [self._python, k3rl_engine.__file__, self._scratch],
+                [launch.interpreter(spec.config), k3rl_engine.__file__],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=log,
-                env=environment(spec),
+                env=launch.environment(spec),
                 start_new_session=True,  # so that its workers can be ended with it
             )
         try:
             routed_layers = list(filter(spec.k3.is_moe, range(spec.k3.layers))) if spec.k3 else []
-            check_expert_kernels(spec, self._call("start", settings, routed_layers))
+            launch.check_expert_kernels(spec, self._call("start", settings, routed_layers))
         except BaseException:
             self.close()
             raise
@@ -59,8 +52,6 @@ class VllmBackend:
             error, result = pickle.load(self._process.stdout)
         except (OSError, EOFError, pickle.UnpicklingError):
             raise EngineDied(f"vLLM's process ended, perhaps out of memory.{self._log_tail()}") from None
-        if method == "start" and error in ("ImportError", "ModuleNotFoundError"):
-            raise InputError(f"{self._python} cannot run the engine. {result}. {_ADVICE}")
         if method == "start" and error in ("ValueError", "ValidationError"):
             raise InputError(f"vLLM refuses {self._spec.folder} with these `engine` settings: {result}")
         if error:
@@ -68,7 +59,7 @@ class VllmBackend:
         return result
 
     def _log_tail(self) -> str:
-        lines = (self._scratch / "log").read_text(errors="replace").splitlines()
+        lines = (self._scratch.path / "log").read_text(errors="replace").splitlines()
         return "".join(f"\n  {line}" for line in lines[-20:])
 
     @property
@@ -107,7 +98,7 @@ class VllmBackend:
     def load(self, buckets: Iterable[bytes]) -> None:
         def files() -> Iterator[Path]:
             for bucket in buckets:
-                (path := self._scratch / "bucket").write_bytes(bucket)
+                (path := self._scratch.path / "bucket").write_bytes(bucket)
                 yield path
                 path.unlink()  # not overwritten: vLLM keeps it mapped until a layer is complete
 
@@ -123,8 +114,8 @@ class VllmBackend:
         self._call("finish")
 
     def load_adapter(self, settings: dict[str, Any], factors: bytes) -> None:
-        write_adapter(self._scratch, settings, factors)
-        self._call("load_adapter", str(self._scratch))
+        write_adapter(self._scratch.path, settings, factors)
+        self._call("load_adapter", str(self._scratch.path))
 
     def score(self, sequences: Sequence[list[int]], temperature: float, adapter: Path | None) -> list[list[float]]:
         return self._call("score", list(sequences), temperature, adapter and str(adapter))
@@ -134,7 +125,7 @@ class VllmBackend:
             os.killpg(self._process.pid, signal.SIGKILL)
         with suppress(BrokenPipeError), self._process:  # closes the pipes, and waits
             pass
-        shutil.rmtree(self._scratch, ignore_errors=True)
+        self._scratch.remove()
 
 
 def _sampling(request: Request) -> dict[str, Any]:

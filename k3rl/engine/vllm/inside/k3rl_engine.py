@@ -3,15 +3,12 @@
 import os
 import pickle
 import queue
-import shutil
 import signal
-import sys
 import threading
 import traceback
 from itertools import count
 from typing import Any, BinaryIO
 
-RELEASE = "0.32"
 Ended = tuple[int, list[int], list[float], str, list[bytes], int]  # a completion's fields, less its versions
 
 
@@ -20,8 +17,6 @@ class Engine:
         """Returns the kernels of MXFP4 experts, if there are any."""
         import vllm
 
-        if not vllm.__version__.startswith(RELEASE + "."):
-            raise ImportError(f"It has vLLM {vllm.__version__}")
         self._engine = vllm.LLMEngine.from_engine_args(vllm.EngineArgs(**arguments))
         self._routed_layers, self._adapter_ids = routed_layers, count(1)
         self._adapter: Any = None
@@ -67,7 +62,7 @@ class Engine:
         self._engine.collective_rpc("divide_logits", args=(temperature,))
         for number, tokens in enumerate(sequences):
             self._add(number, tokens, adapter and self._teachers[adapter], max_tokens=1, prompt_logprobs=0)
-        tops = {}
+        tops: dict[int, Any] = {}
         while self._engine.has_unfinished_requests():
             tops |= {int(output.request_id): output.prompt_logprobs for output in self._engine.step()}
         self._engine.collective_rpc("divide_logits", args=(1,))
@@ -114,19 +109,18 @@ class Engine:
             raise RuntimeError("vLLM kept its prefix cache.")
 
 
-def _listen(pipe: BinaryIO, calls: queue.Queue[Any], scratch: str) -> None:
+def _listen(pipe: BinaryIO, calls: queue.Queue[Any]) -> None:
     """The pipe closes however the parent ends. Then this process and its workers end too, whatever they are doing."""
     try:
         while True:
             calls.put(pickle.load(pipe))
     finally:
-        shutil.rmtree(scratch, ignore_errors=True)
         os.killpg(os.getpid(), signal.SIGKILL)
 
 
-def main(scratch: str) -> None:
+def main() -> None:
     calls: queue.Queue[Any] = queue.Queue()
-    threading.Thread(target=_listen, args=(os.fdopen(os.dup(0), "rb"), calls, scratch), daemon=True).start()
+    threading.Thread(target=_listen, args=(os.fdopen(os.dup(0), "rb"), calls), daemon=True).start()
     results, engine = os.fdopen(os.dup(1), "wb"), Engine()
     os.dup2(2, 1)  # vLLM logs to stdout
     while True:
@@ -141,4 +135,4 @@ def main(scratch: str) -> None:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main()
