@@ -26,6 +26,7 @@ from k3rl_pipelines.signals import handling_signals
 from k3rl_pipelines.stages import Job, all_jobs
 
 _log = logging.getLogger(__name__)
+_UNDELIVERED = ".tracking"  # exists while MLflow may be behind
 
 
 def _unfinished(recipe: Recipe, run: RunDirectory, stages: list[str]) -> list[Job]:
@@ -66,8 +67,9 @@ def run_recipe(recipe: Recipe, out: str | Path, stages: list[str], console: Cons
                 Driver(run, cluster, monitor, recipe.placement).run(jobs, signals, check_lease)
         else:
             console.print(f"Nothing to do: these stages have finished in {run.path}.", markup=False, soft_wrap=True)
-            if not (run.path / "report.json").exists():
-                write_report(recipe, run)
+            if not (run.path / "report.json").exists() or (run.path / _UNDELIVERED).exists():
+                with _tracked(recipe, run, console):  # the last process was killed after its last job
+                    pass
         return build_report(recipe, run)
 
 
@@ -83,6 +85,7 @@ def _tracked(recipe: Recipe, run: RunDirectory, console: Console) -> Iterator[Mo
     tracker, status = Tracker(run.path, recipe.tracking, recipe.flat()), "FAILED"
     monitor = Monitor(run, tracker, console)
     (run.path / "report.json").unlink(missing_ok=True)  # so that a killed run leaves no outdated one
+    (run.path / _UNDELIVERED).touch()
     tracker.set_status("", "RUNNING")
     try:
         monitor.catch_up(job for job in all_jobs(recipe) if run.is_done(job.name))
@@ -97,3 +100,4 @@ def _tracked(recipe: Recipe, run: RunDirectory, console: Console) -> Iterator[Mo
         monitor.abandon(status)
         tracker.set_status("", status)
         tracker.close(60 if status == "FINISHED" else 5)
+        (run.path / _UNDELIVERED).unlink(missing_ok=True)
