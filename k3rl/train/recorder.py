@@ -26,6 +26,7 @@ from k3rl.trajectory import Segment
 Observer = Callable[[list[Group], list[Tensor]], None]
 _MOST_TOKENS = 2**18  # of one step's kept groups, unless the first alone has more
 _LOADS = 50  # steps of one job whose whole table of loads is kept
+_UNDECODED = 64  # tokens in a row that make no whole character, after which they are shown as they are
 _PREVIEW = 300  # characters
 
 
@@ -62,7 +63,7 @@ class Recorder:
                 if self._routers:
                     metrics = metrics | self._expert_load(step, total)
                 if self._chat:
-                    metrics = metrics | self._entropy()
+                    metrics = metrics | self._exploration()
                     self._keep(step, self._chat)
                 self._groups, self._counts = [], {}
                 yield metrics
@@ -83,11 +84,15 @@ class Recorder:
             samples.write_load(self._folder, step, load.round(decimals=2).tolist())
         return {"expert_load_max": load.max().item(), "idle_experts": (counts == 0).double().mean().item()}
 
-    def _entropy(self) -> Metrics:
+    def _exploration(self) -> Metrics:
         """A sampled token's negative log-probability is an unbiased estimate of the sampler's entropy there."""
         logprobs = [s.logprobs for group in self._groups for e, _ in group for s in e.trajectory.segments]
-        nats, tokens = map(sum, zip(*self._team.gather([(-sum(map(sum, logprobs)), sum(map(len, logprobs)))])))
-        return {"entropy": nats / tokens} if tokens else {}
+        equal = sum(not any(gains.any() for _, gains in group) for group in self._groups)
+        own = -sum(map(sum, logprobs)), sum(map(len, logprobs)), equal, len(self._groups)
+        nats, tokens, equal, groups = map(sum, zip(*self._team.gather([own])))
+        if not tokens:
+            return {}
+        return {"entropy": nats / tokens} | ({} if self._taught else {"equal_groups": equal / groups})
 
     def _keep(self, step: int, chat: ChatFormat) -> None:
         sizes = [(len(g), sum(len(s.tokens) for e, _ in g for s in e.trajectory.segments)) for g in self._groups]
@@ -109,7 +114,7 @@ def token_texts(chat: ChatFormat, tokens: Sequence[int]) -> list[str]:
     texts, before, start = [], 0, 0
     for end in range(1, len(tokens) + 1):
         text = chat.decode(tokens[before:end])  # after the one before, since a tokenizer may drop a leading space
-        if text.endswith("\ufffd") and end - start < 8 and end < len(tokens):
+        if text.endswith("\ufffd") and end - start < _UNDECODED and end < len(tokens):
             texts.append("")
         else:
             texts.append(text[len(chat.decode(tokens[before:start])) :])

@@ -27,20 +27,22 @@ class Health:
         self._job, self._section = job, job.split("/")[0]
         self._recent: dict[str, deque[float]] = defaultdict(lambda: deque(maxlen=WINDOW))
         self._first_entropy = 0.0
-        self.concerns: dict[str, Concern] = {}
+        self._raised: set[str] = set()
 
-    def add(self, row: dict[str, float]) -> None:
-        for name in row.keys() & {"all_equal", "success", "entropy", "truncated", "sampler_kl"}:
+    def add(self, row: dict[str, float]) -> list[Concern]:
+        """The concerns that are new."""
+        for name in row.keys() & {"equal_groups", "success", "entropy", "truncated", "sampler_kl"}:
             self._recent[name].append(row[name])
         enough = min(WINDOW, row["total"])
         means = {name: fmean(values) for name, values in self._recent.items() if len(values) >= enough}
         self._first_entropy = self._first_entropy or means.get("entropy", 0.0)
-        for kind, (text, remedy) in self._judge(means).items():
-            self.concerns.setdefault(kind, Concern(kind, self._job, int(row["step"]), text, remedy))
+        new = {kind: words for kind, words in self._judge(means).items() if kind not in self._raised}
+        self._raised.update(new)
+        return [Concern(kind, self._job, int(row["step"]), *words) for kind, words in new.items()]
 
     def _judge(self, means: dict[str, float]) -> dict[str, tuple[str, str]]:
         found, section = {}, self._section
-        if (share := means.get("all_equal", 0)) >= _EQUAL:
+        if (share := means.get("equal_groups", 0)) >= _EQUAL:
             success = means.get("success", 0.5)
             if success > 0.9:
                 remedy = "The model solves nearly every task: give it harder ones, or lower rl.multipliers."

@@ -58,9 +58,9 @@ def history(run: Path, job: str) -> History:
 def _history(path: Path, job: str, _: tuple[int, int]) -> History:
     health, recent = Health(job), deque[Row](maxlen=10)
     sums: dict[str, dict[int, list[float]]] = defaultdict(lambda: defaultdict(lambda: [0, 0, 0]))
-    total = 0
+    total, concerns = 0, []
     for row, _end in whole_rows(path):
-        health.add(row)
+        concerns += health.add(row)
         recent.append(row := {name: value for name, value in row.items() if math.isfinite(value)})
         total = total or row["total"]  # a later row's may have been raised
         for name in row.keys() - {"step", "total", "time"}:
@@ -69,7 +69,7 @@ def _history(path: Path, job: str, _: tuple[int, int]) -> History:
     curves = {name: [[x / n, y / n] for x, y, n in buckets.values()] for name, buckets in sorted(sums.items())}
     paces = sorted((b["time"] - a["time"]) / max(1, b["step"] - a["step"]) for a, b in zip(recent, list(recent)[1:]))
     pace = paces[len(paces) // 2] if paces else None  # the median, which a pause of the run does not move
-    return History(recent[-1] if recent else {}, pace, curves, list(health.concerns.values()))
+    return History(recent[-1] if recent else {}, pace, curves, concerns)
 
 
 def headline(row: Row) -> str:

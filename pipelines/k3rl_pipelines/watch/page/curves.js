@@ -6,7 +6,7 @@ import { ask, card, draw, empty, field, h, number, percent } from "./dom.js";
 const POLICY = ["mean_tokens", "entropy", "truncated", "sampler_kl"];
 const STAGES = {
   sft: { title: "Supervised fine-tuning", usual: ["loss", "grad_norm", "lr"] },
-  rl: { title: "RL experts", usual: ["success", "reward", ...POLICY, "all_equal", "over_budget", "paused"] },
+  rl: { title: "RL experts", usual: ["success", "reward", ...POLICY, "equal_groups", "over_budget", "paused"] },
   distill: { title: "Distillation", usual: ["reverse_kl", ...POLICY, "grad_norm"] },
 };
 const TITLES = {
@@ -19,14 +19,14 @@ const TITLES = {
   entropy: "Entropy, nats a token",
   truncated: "Truncated episodes",
   sampler_kl: "Sampler against trainer, KL",
-  all_equal: "Groups with equal rewards",
+  equal_groups: "Groups with equal rewards",
   over_budget: "Episodes over budget",
   paused: "Paused episodes",
   "held_out/success": "Held-out success",
   "held_out/loss": "Held-out loss",
   reverse_kl: "Reverse KL from the teachers",
 };
-const SHARES = /success|^(truncated|malformed|died|all_equal|over_budget|clipped|idle_experts)$/;
+const SHARES = /success|^(truncated|malformed|died|equal_groups|over_budget|clipped|idle_experts)$/;
 
 function stage(name, jobs, all, { smoothing, every }) {
   const own = jobs.filter((job) => job.name.split("/")[0] === name && all[job.name]);

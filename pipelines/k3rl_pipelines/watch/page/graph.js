@@ -2,7 +2,7 @@
 
 import { duration, h, svg } from "./dom.js";
 
-const [WIDTH, HEIGHT, COLUMN, ROW] = [130, 52, 156, 62];
+const [WIDTH, HEIGHT, COLUMN, ROW] = [136, 52, 161, 62];
 const nodeOf = (job) => (job.startsWith("eval/") ? job.split("/").slice(0, 2).join("/") : job);
 
 /** One node for each job, except that a model's evaluations in all domains are one. */
