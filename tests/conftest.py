@@ -65,6 +65,13 @@ def smollm():
         pytest.skip(str(error))
 
 
+@pytest.fixture(scope="session")
+def installed(tmp_path_factory):
+    from installing import install
+
+    return install(tmp_path_factory.mktemp("wheel"))
+
+
 @pytest.fixture(params=["torch", "triton"])
 def device(request, monkeypatch):
     """Runs a test with each set of kernels: on a GPU if there is one, else Triton's in its interpreter."""

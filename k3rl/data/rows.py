@@ -3,13 +3,13 @@
 import csv
 import json
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from itertools import chain, islice
 from pathlib import Path
 from typing import NamedTuple
 
 from k3rl.data.text import MAX_ROW, TOO_LARGE, BadRow, Place, chunks, lines
-from k3rl.data.values import DECODER, MAX_DEPTH, TOO_DEEP, Fields, as_text, named, too_deep
+from k3rl.data.values import DECODER, MAX_DEPTH, TOO_DEEP, Fields, as_json, as_text, named, too_deep
 from k3rl.errors import InputError
 
 PACKED = (".gz", ".bz2", ".xz", ".zst")
@@ -58,7 +58,7 @@ class _Cursor:
         self.move(found.start() - self._at)
         return found[0]
 
-    def row(self) -> Fields:
+    def row(self, tidy: Callable[[Fields], Fields]) -> Fields:
         """Read one row, or raise a ValueError and stay at its start. One that is too large is an OverflowError."""
         while True:
             try:
@@ -80,12 +80,12 @@ class _Cursor:
             raise ValueError("each row must be a JSON object")
         if self._text.count("{", self._at, end) + self._text.count("[", self._at, end) > MAX_DEPTH and too_deep(value):
             raise ValueError(TOO_DEEP)
-        fields = named(value)
+        fields = tidy(value)
         self.move(end - self._at)
         return fields
 
 
-def _json_rows(path: Path, text: Iterator[str]) -> Iterator[Found]:
+def _json_rows(path: Path, text: Iterator[str], tidy: Callable[[Fields], Fields] = named) -> Iterator[Found]:
     """Objects one after another, or inside one array."""
     cursor = _Cursor(text)
     if in_array := cursor.seek(_CONTENT) == "[":
@@ -100,7 +100,7 @@ def _json_rows(path: Path, text: Iterator[str]) -> Iterator[Found]:
                 )
             return
         try:
-            yield place, cursor.row()
+            yield place, cursor.row(tidy)
         except OverflowError:
             raise BadRow(place, TOO_LARGE) from None
         except InputError:  # of the text beneath
@@ -183,6 +183,14 @@ def file_rows(path: Path, headers: Headers) -> Iterator[Found]:
         yield from _json_rows(path, text)
     else:
         yield from _table_rows(path, text, headers)
+
+
+def read_objects(path: Path) -> Iterator[tuple[Place, Fields]]:
+    """The rows of a JSON or JSONL file for a user's own code: names keep their case, and numbers are numbers."""
+    for found in _json_rows(path, chunks(path), lambda row: as_json(row, "the row")):
+        if isinstance(found, BadRow):
+            raise found
+        yield found
 
 
 def read_rows(path: Path, columns: Collection[str]) -> Iterator[Row]:

@@ -7,7 +7,7 @@ from typing import Any
 
 import peft
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
 from k3rl.errors import InputError
@@ -91,6 +91,23 @@ def save_adapter(model: LanguageModel, folder: Path, base: str) -> None:
             save_file(tensors, scratch / _WEIGHTS, {"format": "pt"})
             config = replace(_host(model).peft_config["default"], base_model_name_or_path=base, inference_mode=True)
             config.save_pretrained(str(scratch))
+
+
+def stack_adapters(folders: list[Path], out: Path, base: str) -> None:
+    """Write one adapter that is the sum of saved ones, into the existing folder `out`. Their ranks add up.
+
+    If there are several, they must come from `add_adapter` on one architecture.
+    """
+    config, tensors = peft.LoraConfig.from_pretrained(str(folders[0])), load_file(folders[0] / _WEIGHTS)
+    scale = config.lora_alpha / config.r
+    for folder in folders[1:]:
+        more = peft.LoraConfig.from_pretrained(str(folder))
+        for key, x in load_file(folder / _WEIGHTS).items():
+            is_b = ".lora_B." in key
+            tensors[key] = torch.cat([tensors[key], x * (more.lora_alpha / more.r / scale) if is_b else x], int(is_b))
+        config = replace(config, r=config.r + more.r, lora_alpha=scale * (config.r + more.r))
+    save_file(tensors, out / _WEIGHTS, {"format": "pt"})
+    replace(config, base_model_name_or_path=base).save_pretrained(str(out))
 
 
 def _merge_shard(layer: Any) -> None:

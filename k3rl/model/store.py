@@ -15,7 +15,7 @@ from k3rl.model.k3.release import MASTERS
 from k3rl.model.locate import WEIGHT_SUFFIXES, adapter_base, is_k3, locate
 
 
-def _side_files(folder: Path) -> dict[str, bytes]:
+def read_side_files(folder: Path) -> dict[str, bytes]:
     return {
         path.name: path.read_bytes()
         for path in folder.iterdir()
@@ -66,7 +66,7 @@ def load_model(
         from k3rl.model import huggingface
 
         model = huggingface.load(folder, dtype, torch.device(device), trust_remote_code, shard)
-    model.folder, model.side_files = folder, _side_files(folder)
+    model.folder, model.side_files = folder, read_side_files(folder)
     return model
 
 

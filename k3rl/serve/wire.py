@@ -70,7 +70,7 @@ class ChatRequest(BaseModel):
         placed: list[tuple[int, int, Message]] = []
         calls: dict[str | None, tuple[int, str]] = {}
         for row in self.messages:
-            text, turn = "\n".join(part.text for part in row.content), placed[-1][0] if placed else 0
+            text, turn = "".join(part.text for part in row.content), placed[-1][0] if placed else 0
             if row.role == "tool":
                 order, name = calls.get(row.tool_call_id, (len(calls), row.name or ""))
                 placed.append((turn, order, Message("tool", text, tool=name)))

@@ -13,7 +13,17 @@ import typer
 
 from k3rl.errors import InputError, RunError
 from k3rl.secrets import scrub
-from k3rl_pipelines import cli_data, cli_env, cli_eval, cli_rollouts, cli_sandbox, cli_serve, cli_watch
+from k3rl_pipelines import (
+    cli_data,
+    cli_env,
+    cli_eval,
+    cli_export,
+    cli_rollouts,
+    cli_sandbox,
+    cli_serve,
+    cli_watch,
+    doctor,
+)
 from k3rl_pipelines.cli_options import BackendName, Json, SandboxOption, word
 
 app = typer.Typer(
@@ -29,7 +39,7 @@ Benchmark = StrEnum("Benchmark", ["rl", "sft", "decode", "kda", "qat", "agentic"
 
 @app.command()
 def run(
-    recipe: Annotated[str, typer.Argument(help="smoke, tiny, math, or a YAML file.")],
+    recipe: Annotated[str, typer.Argument(help="smoke, tiny, math, node, k3, k3-full, or a YAML file.")],
     overrides: Annotated[
         list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Such as rl.steps=10.")
     ] = None,
@@ -98,9 +108,11 @@ def bench(name: Benchmark, as_json: Json = False) -> None:
 app.command()(cli_watch.status)
 app.command()(cli_watch.view)
 app.command("eval")(cli_eval.evaluate)
+app.command()(cli_export.export)
 app.command()(cli_serve.serve)
 app.command()(cli_data.collect)
 app.command()(cli_data.tasks)
+app.command()(doctor.doctor)
 app.add_typer(cli_data.app, name="data")
 app.add_typer(cli_env.app, name="env")
 app.add_typer(cli_sandbox.app, name="sandbox")

@@ -25,6 +25,10 @@ class RunDirectory:
     def model(self, job: str) -> Path:
         return self.path / job / "model"
 
+    def adapter(self, job: str) -> Path:
+        """What was merged into the job's model, if that was an adapter of k3rl's making."""
+        return self.path / job / "adapter"
+
     def checkpoints(self, job: str) -> Path:
         return self.path / job / "checkpoints"
 

@@ -110,6 +110,8 @@ class Workbench:
                 if base:
                     lora.save_adapter(model, path, os.path.relpath(base, path))
                 else:
+                    if (start := self.recipe.model.path) and not adapter_base(Path(start)):  # kept for `k3rl export`
+                        lora.save_adapter(model, path.with_name("adapter"), start)
                     lora.merge_adapter(model)
             if not has_adapter(model):
                 save_model(model, path, training_state=True)

@@ -114,7 +114,7 @@ def test_a_broken_function_is_never_a_reward(load, function, error, message):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ('{"prompt": "a"}\n\n{"prompt": ', "line 3: not a JSON object"),
+        ('{"prompt": "a"}\n\n{"prompt": ', "line 3: not valid JSON"),
         ('{"question": "a"}', "line 1: 'prompt' must be text"),
         ('{"prompt": [{"role": "narrator", "content": "a"}]}', "line 1: 'prompt' must be text"),
         ("", "has no rows"),

@@ -11,9 +11,10 @@ from pathlib import Path
 from typing import Any
 
 from k3rl.chat import ChatFormat, Message, load_chat
+from k3rl.data.rows import read_objects
 from k3rl.env import Attempt, Split, State, Task
 from k3rl.errors import InputError, Outage
-from k3rl.serve.wire import assistant_row, loads
+from k3rl.serve.wire import assistant_row
 from k3rl.settings import Settings
 from k3rl_envs.adapters.rows import Rows, messages, row_task
 from k3rl_envs.registry import import_file, source_file
@@ -25,28 +26,6 @@ class Reward(Settings):
     function: str  # FILE.py:FUNCTION, MODULE:FUNCTION, or a function of the file `path`
     weight: float = 1.0
     args: dict[str, Any] | None = None  # with these, `function` is called once, and returns the reward function
-
-
-def _read_jsonl(path: Path) -> list[Task]:
-    """Unlike `read_rows`, this keeps the types of values and the case of names, as the functions expect."""
-    try:
-        lines = path.read_bytes().splitlines()
-    except OSError as error:
-        raise InputError(f"{path}: {error.strerror}.") from None
-    tasks = []
-    for number, line in enumerate(lines, 1):
-        if not line.strip():
-            continue
-        try:
-            row = loads(line)
-        except (ValueError, RecursionError):
-            row = None
-        if not isinstance(row, dict):
-            raise InputError(f"{path}, line {number}: not a JSON object. Save the rows as UTF-8 JSONL.")
-        tasks.append(row_task(row, f"{path}, line {number}"))
-    if not tasks:
-        raise InputError(f"{path} has no rows.")
-    return tasks
 
 
 def _ignore(*arguments: Any, **named: Any) -> None:
@@ -74,7 +53,11 @@ class RewardFunction(Rows):
         self._file, self._tokenizer = path, tokenizer
 
     def read(self, split: Split) -> list[Task]:
-        return _read_jsonl(Path(path)) if (path := self._paths[split]) else []
+        if not (path := self._paths[split]):
+            return []
+        if not (tasks := [row_task(row, str(place)) for place, row in read_objects(Path(path))]):
+            raise InputError(f"{path} has no rows.")
+        return tasks
 
     @functools.cached_property
     def _functions(self) -> list[Callable[..., Any]]:

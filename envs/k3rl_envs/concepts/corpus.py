@@ -7,10 +7,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from k3rl.data.rows import read_rows
+from k3rl.data.rows import ARROW_SUFFIXES, JSON_SUFFIXES, TABLE_SUFFIXES, read_rows, suffix
+from k3rl.data.text import read_text
 from k3rl.errors import InputError
 
-_TEXTS, _TABLES = (".txt", ".md", ".rst"), (".jsonl", ".json", ".csv", ".tsv")
+_TEXTS, _TABLES = (".txt", ".md", ".rst"), JSON_SUFFIXES + TABLE_SUFFIXES + ARROW_SUFFIXES
 _PASSAGE = 1200  # characters
 
 
@@ -26,18 +27,13 @@ def words(text: str) -> list[str]:
 def _documents(path: Path) -> Iterator[tuple[str, str]]:
     if not path.exists():
         raise InputError(f"{path}: No such file or folder.")
-    if path.suffix.lower() in _TABLES and path.is_file():
+    if suffix(path) in _TABLES and path.is_file():
         yield from ((f"{path.name}:{line}", fields["text"]) for line, fields in read_rows(path, ["text"]))
         return
     for file in sorted(path.rglob("*")) if path.is_dir() else [path]:
         name = file.relative_to(path) if path.is_dir() else Path(file.name)
         if file.suffix.lower() in _TEXTS and file.is_file() and not any(part.startswith(".") for part in name.parts):
-            try:
-                yield str(name), file.read_text(encoding="utf-8-sig")
-            except OSError as error:
-                raise InputError(f"{file}: {error.strerror}.") from None
-            except UnicodeDecodeError:
-                raise InputError(f"{file}: not UTF-8 text. Save it as UTF-8, or move it away.") from None
+            yield str(name), read_text(file)
 
 
 def _cut(text: str) -> list[str]:

@@ -28,6 +28,15 @@ def _target() -> bytes:
     return _compile("-dM", "-E", "-x", "c", "-")
 
 
+def compiler_works() -> bool:
+    with tempfile.TemporaryDirectory() as scratch:
+        try:
+            _compile("-include", "omp.h", "-include", "stdlib.h", "-x", "c", "-", "-o", f"{scratch}/built")
+        except (OSError, subprocess.CalledProcessError):
+            return False
+    return True
+
+
 @cache
 def _warn() -> None:
     if platform.system() == "Linux":  # elsewhere the system's compiler has no OpenMP

@@ -231,7 +231,7 @@ def test_what_cannot_be_honoured_is_refused(client, engine):
             ask(client, **options)
     with pytest.raises(openai.BadRequestError, match="tool_call_id"):
         ask(client, messages=[{"role": "tool", "tool_call_id": "x", "content": ""}])
-    with pytest.raises(openai.NotFoundError, match="no model .other"):
+    with pytest.raises(openai.NotFoundError, match=r"no model .other"):
         ask(client, model="other")
     with pytest.raises(openai.NotFoundError, match="Use POST /v1/chat/completions"):
         client.completions.create(model="m", prompt="x")

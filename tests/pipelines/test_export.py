@@ -1,0 +1,239 @@
+"""Exports are opened by the code on their own cards, which for a Hugging Face model uses nothing of k3rl's."""
+
+import json
+import re
+import shutil
+
+import huggingface_hub
+import peft
+import pytest
+import tokenizers
+import torch
+import transformers
+import yaml
+from typer.testing import CliRunner
+
+import k3rl
+from k3rl.chat import Conversation, Message
+from k3rl_pipelines.card import public
+from k3rl_pipelines.cli import app
+from k3rl_pipelines.export import export_model
+from k3rl_pipelines.jobs import Worker
+from k3rl_pipelines.recipe import Recipe
+from k3rl_pipelines.recipe_file import load_recipe
+from k3rl_pipelines.rundir import RunDirectory
+from k3rl_pipelines.stages import all_jobs
+from reference import stored_tensors
+from support import assert_close
+
+NAME, SECRET, IDS = "someone/small", "sk-not-for-the-card", torch.arange(40)[None]
+TEMPLATE = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+ENVIRONMENT = """
+from k3rl import Environment, Message, Task
+
+class Noise(Environment):
+    def __init__(self, api_key: str, url: str):
+        pass
+
+    def generate(self, rng):
+        return Task(str(rng.randrange(1000)), {})
+
+    def demonstrate(self, task, effort, rng):
+        return [Message("assistant", "ok")]
+
+    async def score(self, state, reply):
+        return float(len(reply.content) % 2 == 0)
+"""
+RECIPE = {
+    "extends": "math",
+    "domains": {"general": {"env": "noise.py", "options": {"api_key": SECRET, "url": "http://inner.example:81/v1"}}},
+    "model": {"lora": {"rank": 2, "alpha": 6}},
+    "rollout": {"max_tokens": 6},
+    "synth": {"tasks": 6},
+    "sft": {"steps": 12, "batch_tokens": 100, "optimizer": {"lr": 0.05}},
+    "budgets": {"problems": 2, "samples": 4},
+    "rl": {"steps": 1, "problems": 2, "samples": 8, "optimizer": {"lr": 1e-3}},
+    "distill": {"steps": 1, "problems": 6, "optimizer": {"lr": 1e-3}},
+    "eval": {"tasks": 3},
+}
+
+
+@pytest.fixture(scope="module")
+def hub(tmp_path_factory):
+    """The folder of a BF16 model that is known as NAME, from a cache that stands for the Hub."""
+    cache = tmp_path_factory.mktemp("hub")
+    root = cache / f"models--{NAME.replace('/', '--')}"
+    folder = root / "snapshots" / ("a" * 40)
+    (root / "refs").mkdir(parents=True)
+    (root / "refs/main").write_text(folder.name)
+    letters = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    inner = tokenizers.Tokenizer(tokenizers.models.BPE({letter: n for n, letter in enumerate(letters)}, []))
+    inner.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    inner.decoder = tokenizers.decoders.ByteLevel()
+    inner.add_special_tokens(["<|im_start|>", "<|im_end|>"])
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=inner, eos_token="<|im_end|>", chat_template=TEMPLATE
+    )
+    tokenizer.save_pretrained(folder)
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    torch.manual_seed(0)
+    config = transformers.LlamaConfig(vocab_size=258, eos_token_id=257, initializer_range=0.2, **sizes)
+    transformers.LlamaForCausalLM(config).bfloat16().save_pretrained(folder)
+    (folder / "README.md").write_text("---\nlicense: mit\n---\nAnother model's card.")
+    (folder / "eval_results.json").write_text("{}")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(cache))
+        patch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+        yield folder
+
+
+def train(folder, *overrides, recipe=RECIPE):
+    (folder / "noise.py").write_text(ENVIRONMENT)
+    (folder / "recipe.yaml").write_text(yaml.safe_dump(recipe))
+    recipe, run = load_recipe(str(folder / "recipe.yaml"), overrides).resolved(), RunDirectory(folder / "run")
+    with run.open(recipe, recipe.flat()):
+        worker = Worker(recipe, run)
+        for job in all_jobs(recipe):
+            run.rewind(job.name)
+            run.finish(job.name, worker.do(job))
+    return run
+
+
+@pytest.fixture(scope="module")
+def run(hub, tmp_path_factory):
+    return train(tmp_path_factory.mktemp("a run"), f"model.path={NAME}")
+
+
+def block(folder, language):
+    return re.search(rf"```{language}\n(.*?)```", (folder / "README.md").read_text(), re.DOTALL)[1]
+
+
+def opened(folder):
+    """What the card's code makes, once the folder is somewhere else."""
+    names = {"folder": str(shutil.move(folder, folder.with_name(f"{folder.name} moved")))}
+    exec(block(folder.with_name(f"{folder.name} moved"), "python"), names)
+    return names
+
+
+def logits(model):
+    return (model if callable(model) else k3rl.load_model(model))(IDS).logits.detach()
+
+
+@pytest.mark.parametrize("options", [[], ["--adapter"]], ids=["merged", "adapter"])
+@pytest.mark.parametrize(("name", "job"), [("sft", "sft"), ("general/low", "rl/general/low"), ("student", "distill")])
+def test_any_model_opens_in_transformers_or_peft_with_the_same_logits_and_prompt(run, tmp_path, name, job, options):
+    arguments = ["export", str(run.path), name, "--out", str(tmp_path / "out"), "--json", *options]
+    assert json.loads(CliRunner().invoke(app, arguments, catch_exceptions=False).stdout)["path"].endswith("out")
+    theirs = opened(tmp_path / "out")
+    assert isinstance(theirs["model"], peft.PeftModel) == bool(options)
+    assert_close(logits(theirs["model"]), logits(run.model(job)), 1e-5)
+    assert_close(logits(theirs["folder"]), logits(run.model(job)), 1e-5)
+    asked = Conversation([Message("user", "Hello")], effort="low" if "/" in name else "max")
+    assert theirs["inputs"]["input_ids"][0].tolist() == k3rl.load_chat(run.model(job)).prompt(asked)
+
+
+def test_the_models_differ_by_more_than_an_export_may(run):
+    for job in "rl/general/low", "distill":
+        with pytest.raises(AssertionError):
+            assert_close(logits(run.model(job)), logits(run.model("sft")), 1e-4)
+
+
+def test_an_adapter_holds_sft_too_so_that_it_needs_only_the_hubs_model(run, tmp_path):
+    out = export_model(run.path, tmp_path / "out", adapter=True)
+    model = peft.AutoPeftModelForCausalLM.from_pretrained(out, dtype=torch.float32)
+    assert model.peft_config["default"].r == 4 and not (out / "base").exists()
+    assert_close(logits(model), logits(run.model("distill")), 1e-5)
+
+
+def test_an_adapter_can_name_a_base_that_is_kept_apart(run, tmp_path):
+    base = export_model(run.path, tmp_path / "base", "sft")
+    out = export_model(run.path, tmp_path / "out", "general/max", adapter=True, base=str(base))
+    assert_close(logits(peft.AutoPeftModelForCausalLM.from_pretrained(out)), logits(run.model("rl/general/max")), 1e-5)
+
+
+def test_an_adapter_over_a_local_model_takes_its_base_along(run, tmp_path):
+    copy = RunDirectory(shutil.copytree(run.path, tmp_path / "run"))
+    shutil.rmtree(copy.adapter("sft"))
+    export_model(copy.path, tmp_path / "out", adapter=True)
+    shutil.rmtree(copy.path)
+    assert_close(logits(opened(tmp_path / "out")["model"]), logits(run.model("distill")), 1e-5)
+
+
+def test_an_adapter_merged_into_a_bfloat16_base_is_not_rounded(run, hub, tmp_path):
+    copy = RunDirectory(shutil.copytree(run.path, tmp_path / "run"))
+    shutil.rmtree(copy.model("sft"))
+    shutil.copytree(hub, copy.model("sft"))
+    out = export_model(copy.path, tmp_path / "out")
+    assert torch.equal(logits(out), logits(copy.model("distill")))
+    assert_close(logits(opened(out)["model"]), logits(copy.model("distill")), 1e-5)
+
+
+def test_the_runs_own_export_has_a_card_with_its_recipe_and_scores(run):
+    out = run.path / "export"
+    assert torch.equal(logits(out), logits(run.model("distill"))) and not (out / "eval_results.json").exists()
+    card = huggingface_hub.ModelCard((out / "README.md").read_text())
+    assert (card.data.base_model, card.data.license, card.data.library_name) == (NAME, "mit", "transformers")
+    for name, cell in run.result("eval/student/general")["cells"].items():
+        assert f"| {name} | 3 | {cell['success']:.1%} (" in card.text
+    stated, used = Recipe.model_validate(yaml.safe_load(block(out, "yaml"))), run.recipe()
+    assert all(getattr(stated, key) == getattr(used, key) for key in ("model", "sft", "rl", "distill", "rollout"))
+    assert stated.domains["general"].env == "noise.py"
+
+
+@pytest.mark.parametrize("adapter", [False, True])
+def test_no_file_of_an_export_holds_a_secret_a_host_or_a_path(run, hub, tmp_path, tmp_path_factory, adapter):
+    for folder in run.path / "export", export_model(run.path, tmp_path / "out", adapter=adapter):
+        held = b"".join(path.read_bytes() for path in folder.rglob("*") if path.is_file())
+        assert not [
+            text for text in (SECRET, "inner.example", tmp_path_factory.getbasetemp().name) if text.encode() in held
+        ]
+
+
+@pytest.mark.parametrize(
+    ("private", "shown"),
+    [
+        ("/home/me/my models/env.py:Mine", "env.py:Mine"),
+        ("python /home/me/check.py --in=~/me/a.txt", "python check.py --in=a.txt"),
+        ("oci:/home/me/images:tag", "oci:images:tag"),
+        ("s3://bucket/runs/a", "s3://HOST/runs/a"),
+        ("file:///home/me/a", "file://a"),
+        *((text, text) for text in ("tiny/general", "org/model", "1/2 or <a>3</a>")),
+    ],
+)
+def test_paths_and_hosts_are_cut_from_any_text(private, shown):
+    assert public({private: [private, 1]}) == {shown: [shown, 1]}
+
+
+def test_a_k3_adapter_and_its_merge_are_the_model_that_was_evaluated(tmp_path):
+    recipe = RECIPE | {"extends": "tiny", "placement": {"workers": 1}, "sft": {"steps": 1, "batch_tokens": 100}}
+    small = "model.k3.layers=2 model.k3.mla_layers=[2] budgets.samples=2 rl.samples=2 rl.skip_zero_advantage=false"
+    run = train(tmp_path, *small.split(), recipe=recipe)
+    evaluated = k3rl.load_model(run.model("rl/general/max"))
+    evaluated.set_qat(True)
+    for adapter in False, True:
+        out = export_model(run.path, tmp_path / f"{adapter}", "general/max", adapter=adapter)
+        assert not list(out.rglob("expert-masters*"))
+        assert any(name.endswith("weight_packed") for name in stored_tensors(out / "base" if adapter else out))
+        assert torch.equal(logits(opened(out)["model"]), logits(evaluated))
+    with pytest.raises(k3rl.InputError, match="sft was not trained as an adapter"):
+        export_model(run.path, tmp_path / "sft", "sft", adapter=True)
+
+
+def test_a_bad_request_is_refused_and_writes_nothing(run, tmp_path):
+    copy = shutil.copytree(run.path, tmp_path / "run")
+    (copy / "distill/done.json").unlink()
+    (tmp_path / "file").write_text("mine")
+    for arguments, options, message in [
+        ((copy, tmp_path / "out", "general/lo"), {}, "Did you mean 'general/low'"),
+        ((copy, tmp_path / "out"), {}, "student has not finished .* Finished models: sft, general/max"),
+        ((copy, tmp_path / "out", "sft"), {"base": NAME}, "Add --adapter"),
+        ((copy, copy / "sft/model", "sft"), {}, "new or empty folder"),
+        ((copy, tmp_path / "file/out", "sft"), {}, "was not written"),
+        ((tmp_path, tmp_path / "out"), {}, "is not a k3rl run"),
+    ]:
+        with pytest.raises(k3rl.InputError, match=message):
+            export_model(*arguments, **options)
+    assert {path.name for path in tmp_path.iterdir()} == {"run", "file"}
