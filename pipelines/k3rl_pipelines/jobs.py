@@ -16,7 +16,6 @@ from k3rl.env import Task
 from k3rl.errors import Stopped
 from k3rl.files import explaining_a_full_disk, read_lines, write_lines
 from k3rl.model.base import LanguageModel
-from k3rl.model.store import save_model
 from k3rl.rollout import Episode, Runner
 from k3rl.rollout.ledger import Ledger, play_with
 from k3rl.seeds import derive
@@ -25,6 +24,7 @@ from k3rl.train.checkpoint import Checkpoints
 from k3rl.train.sft import train_sft
 from k3rl.train.trainer import Metrics
 from k3rl_pipelines import cold_start
+from k3rl_pipelines.export import save_export
 from k3rl_pipelines.recipe import Recipe
 from k3rl_pipelines.rundir import RunDirectory
 from k3rl_pipelines.stages import Job
@@ -180,5 +180,6 @@ class Worker:
 
     def _export(self) -> Result:
         if self._team.leads or self.recipe.parallel.shard:
-            save_model(self.bench.open_to_sample(self.run.model("distill")), self.run.path / "export")
+            model = self.bench.open_to_sample(self.run.model("distill"))
+            save_export(model, self.recipe, self.run, "distill", self.run.path / "export")
         return {}

@@ -59,7 +59,7 @@ def test_bad_documents_are_named(tmp_path):
         with pytest.raises(InputError, match=message):
             Corpus(path)
     (tmp_path / "old.txt").write_bytes(b"caf\xe9")
-    with pytest.raises(InputError, match=r"old\.txt: not UTF-8"):
+    with pytest.raises(InputError, match=r"old\.txt, line 1: not UTF-8"):
         Corpus(tmp_path)
 
 
