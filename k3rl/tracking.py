@@ -4,12 +4,13 @@ import logging
 import os
 import queue
 import threading
+import uuid
 from collections.abc import Callable, Iterable
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from k3rl.files import read_json, write_json
+from k3rl.files import atomic, read_json, write_json
 from k3rl.secrets import hide
 from k3rl.settings import Settings
 
@@ -114,6 +115,9 @@ class Tracker:
         from mlflow import MlflowClient
 
         server = os.environ.get("MLFLOW_TRACKING_URI")
+        if not (server or (self._folder / "mlflow.db").exists()):
+            with atomic(self._folder / "mlflow.db") as scratch:  # MLflow cannot open a store that it half created
+                MlflowClient(f"sqlite:///{scratch}").search_experiments()
         client = MlflowClient(server or f"sqlite:///{self._folder / 'mlflow.db'}")
         if known := client.get_experiment_by_name(self._config.experiment):
             experiment = known.experiment_id
@@ -124,7 +128,9 @@ class Tracker:
         self._state = read_json(path) if path.exists() else {}
         parent = self._state.get("runs", {}).get("")
         if not (parent and client.search_runs([experiment], f"attributes.run_id = '{parent}'")):
-            self._state = {"version": 1, "experiment": experiment, "runs": {}}
+            self._state = {"version": 1, "experiment": experiment, "runs": {}, "id": self._state.get("id")}
+        self._state["id"] = self._state.get("id") or uuid.uuid4().hex
+        write_json(path, self._state)
         return client
 
     def _run(self, child: str) -> str:
@@ -133,9 +139,14 @@ class Tracker:
         runs = self._state["runs"]
         if child not in runs:
             tags = {"mlflow.parentRunId": self._run("")} if child else {}
-            name = child or self._folder.name
-            runs[child] = self._client.create_run(self._state["experiment"], tags=tags, run_name=name).info.run_id
+            tags["k3rl.id"], experiment = f"{self._state['id']}/{child}", self._state["experiment"]
+            # A process that was killed here has made the run, but not recorded it.
+            made = self._client.search_runs([experiment], f"tags.`k3rl.id` = '{tags['k3rl.id']}'")
+            run = (
+                made[0] if made else self._client.create_run(experiment, tags=tags, run_name=child or self._folder.name)
+            )
+            if not (child or run.data.params):
+                self._client.log_batch(run.info.run_id, params=[Param(k, str(v)) for k, v in self._params.items()])
+            runs[child] = run.info.run_id
             write_json(self._folder / "mlflow.json", self._state)
-            if not child:
-                self._client.log_batch(runs[child], params=[Param(k, str(v)) for k, v in self._params.items()])
         return runs[child]
