@@ -192,7 +192,7 @@ def test_a_call_that_no_snapshot_can_hold_runs_on_through_a_pause():
 def test_a_hurried_save_does_not_wait_for_a_call_but_keeps_the_save_before(tmp_path, monkeypatch):
     class Stuck(Log):
         async def step(self, state, reply):
-            if self.calls:
+            if (tmp_path / "first").exists():
                 self.slow = True
                 await asyncio.Event().wait()
             return await super().step(state, reply)
@@ -205,7 +205,7 @@ def test_a_hurried_save_does_not_wait_for_a_call_but_keeps_the_save_before(tmp_p
         play_until(scheduler, lambda: environment.slow)
         scheduler.save(lambda _: tmp_path / "second", hurry=lambda: True)
     assert SavedEpisode.read(tmp_path / "second") == SavedEpisode.read(tmp_path / "first")
-    assert finish(second := Log(), "bubblewrap", tmp_path / "second").success and second.calls == 2
+    assert finish(second := Log(), "bubblewrap", tmp_path / "second").success and second.calls == 3 - environment.calls
 
 
 @pytest.mark.slow(but=["bubblewrap"])
