@@ -1,6 +1,7 @@
 """A `Worker` as Ray runs it: one process with one device, which joins a new process group for each job."""
 
 import fcntl
+import gc
 import ipaddress
 import logging
 import os
@@ -176,7 +177,9 @@ class WorkerActor:
             if meeting:  # a rank that fails keeps its group, so that its own error is the only one
                 team.gather([None])
                 dist.destroy_process_group()
-            torch.cuda.empty_cache()
+            if self._recipe.placement.device == "cuda":
+                gc.collect()  # a parallel model is a cycle of references, and would stay on its GPU
+                torch.cuda.empty_cache()
         except BaseException as error:  # torch.distributed.checkpoint raises no plain Exception
             return Failure.of(error)
         return result

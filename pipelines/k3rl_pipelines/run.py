@@ -49,6 +49,11 @@ def run_recipe(recipe: Recipe, out: str | Path, stages: list[str], console: Cons
     with handling_signals() as signals, ExitStack() as stack:
         joined = stack.enter_context(joined_ray(recipe.ray.address)) if recipe.ray.address else None
         recipe = recipe.resolved(hardware(joined, recipe) if joined else None)
+        if recipe.model.path and not (run.path / "run.json").exists():  # before `identity` downloads the model
+            if not joined:
+                check_gpus(recipe)
+            if recipe.placement.gpu_gib:
+                check_fit(recipe, stages)
         settings = preflight.identity(recipe)
         check_lease = stack.enter_context(mirrored(str(out), run.path)).check if is_url(out) else lambda: None
         if run.check(settings) or _unfinished(recipe, run, stages):

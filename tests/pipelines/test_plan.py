@@ -4,6 +4,7 @@ from functools import cache
 
 import pytest
 import torch
+from rich.console import Console
 
 import k3rl_pipelines.plan as planning
 from k3rl import InputError
@@ -15,6 +16,7 @@ from k3rl_pipelines.plan import check_fit, format_plan, make_plan
 from k3rl_pipelines.plan.phases import Stage
 from k3rl_pipelines.plan.sizes import KNOWN, Sizes, read_sizes
 from k3rl_pipelines.recipe_file import load_recipe
+from k3rl_pipelines.run import run_recipe
 from k3rl_pipelines.rundir import RunDirectory
 from k3rl_pipelines.stages import STAGES
 
@@ -108,6 +110,13 @@ def test_a_run_gets_the_same_refusal_but_only_a_warning_for_a_context_it_may_not
     assert "If a sequence reaches rollout.max_context" in caplog.text
     with pytest.raises(InputError, match="sft does not fit"):
         check_fit(load_recipe("node", [*unsized, "placement.gpu_gib=40"]), ["sft"])
+
+
+@pytest.mark.parametrize(("gpus", "message"), [(0, "needs 64 GPUs"), (64, "does not fit")])
+def test_a_run_is_refused_before_its_model_is_downloaded(plan, tmp_path, monkeypatch, gpus, message):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
+    with pytest.raises(InputError, match=message):
+        run_recipe(load_recipe("k3", ["placement.gpu_gib=140"]), tmp_path / "run", ["rl"], Console())
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
