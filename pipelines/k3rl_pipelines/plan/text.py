@@ -72,4 +72,6 @@ def format_plan(plan: dict[str, Any]) -> str:
         lines += _table(", ".join(names), plan["stages"][names[0]]["phases"], GIB if unit == "GiB" else 2**20)
     if placement["gpus"]:
         lines.append(_peak("on a GPU", memory["device"], placement["gpu_gib"], "gpu_gib"))
+    else:
+        lines.append("These are live tensors. A CPU worker also keeps freed memory, and can take several times more.")
     return "\n".join([*lines, _peak("on a node's host", memory["host"], placement["host_gib"], "host_gib")])
