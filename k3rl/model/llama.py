@@ -1,5 +1,6 @@
 """The forward pass of Llama-style models over transformers' own modules, on flat tokens and with few operations."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -27,27 +28,32 @@ class _Linear(nn.Linear):
         return product if self.bias is None else product + self.bias
 
 
+def _project(x: Tensor, *layers: Any) -> Sequence[Tensor]:
+    if all(type(layer) is _Linear and layer.bias is None for layer in layers):  # and so without adapters
+        return kernels.linears(x, [layer.weight for layer in layers])
+    return [layer(x) for layer in layers]
+
+
 class _Norm(nn.Module):
     weight: Tensor
     variance_epsilon: float
 
     def forward(self, x: Tensor) -> Tensor:
-        if not torch.is_grad_enabled():  # one call from Python instead of seven
-            return torch.rms_norm(x, x.shape[-1:], self.weight, self.variance_epsilon)
         return kernels.rms_norm(x, self.weight.float(), self.variance_epsilon)
 
 
 class _Layer(nn.Module):
     def forward(self: Any, x: Tensor, layout: Layout, cos: Tensor, signed_sin: Tensor) -> Tensor:
-        attention, normed = self.self_attn, self.input_layernorm(x)
-        shape = len(x), -1, attention.head_dim
-        q, k, v = (proj(normed).view(shape) for proj in (attention.q_proj, attention.k_proj, attention.v_proj))
+        attention, mlp = self.self_attn, self.mlp
+        projected = _project(self.input_layernorm(x), attention.q_proj, attention.k_proj, attention.v_proj)
+        q, k, v = (part.view(x.shape[0], -1, attention.head_dim) for part in projected)
         if "q_norm" in attention._modules:
             q, k = attention.q_norm(q), attention.k_norm(k)
         entries = torch.cat([_rotate(k, cos, signed_sin), v], -1)
         out = layout.attend(attention.layer_idx, _rotate(q, cos, signed_sin), entries, _halves, attention.scaling)
         x = x + attention.o_proj(out.flatten(1))
-        return x + self.mlp(self.post_attention_layernorm(x))
+        gate, up = _project(self.post_attention_layernorm(x), mlp.gate_proj, mlp.up_proj)
+        return x + mlp.down_proj(mlp.act_fn(gate) * up)
 
 
 def adopt(inner: Any) -> None:

@@ -81,8 +81,15 @@ def situ_glu(gate: Tensor, up: Tensor, limits: tuple[float, float]) -> Tensor:
 
 def linear(x: Tensor, weight: Tensor) -> Tensor:
     """x weight^T, for x [..., in]. On a CPU it is quicker than PyTorch's for the few rows of a decoding step."""
-    out = cpu.linear(x, weight)
+    out = cpu.linear(x, [weight])
     return torch.nn.functional.linear(x, weight) if out is None else out
+
+
+def linears(x: Tensor, weights: Sequence[Tensor]) -> Sequence[Tensor]:
+    """`linear` with each of a few weights, in one go where that is quicker."""
+    if (out := cpu.linear(x, weights)) is None:
+        return [linear(x, weight) for weight in weights]
+    return out.split_with_sizes([weight.shape[0] for weight in weights], -1)
 
 
 def paged_attention(q: Tensor, k: Tensor, v: Tensor, table: Tensor, lengths: Tensor, scale: float) -> Tensor:
@@ -103,7 +110,8 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     """x: [..., d]; weight: FP32 [d]. Computed in FP32."""
     if x.is_cuda:  # PyTorch has a fused kernel there
         return torch.nn.functional.rms_norm(x.float(), weight.shape, weight, eps).to(x.dtype)
-    return norm.rms_norm(x, weight, eps)
+    out = cpu.rms_norm(x, weight, eps)
+    return norm.rms_norm(x, weight, eps) if out is None else out
 
 
 def chunk_kda(

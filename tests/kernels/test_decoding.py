@@ -37,7 +37,7 @@ def test_paged_attention_matches_dense(device, heads, group, width, keys, values
 
 @pytest.fixture
 def compiler():
-    if not build.kernel("linear", 6, K=200):
+    if not build.kernel("linear", 10, K=200):
         pytest.skip("there is no C compiler with OpenMP")
 
 
@@ -49,10 +49,18 @@ def test_compiled_attention_matches_dense(compiler, heads, group, width, keys, v
 @torch.no_grad()
 def test_compiled_products_match_and_a_row_does_not_depend_on_its_batch(compiler):
     x, weight = torch.randn(70, 400)[:, ::2], torch.randn(401, 200)
-    whole = cpu.linear(x, weight)
+    whole = cpu.linear(x, [weight])
     assert_close(whole, x.double() @ weight.double().T, 1e-5)
     for rows in 2, 8, 9, 16, 17, 33:
-        assert torch.equal(cpu.linear(x[None, :rows], weight), whole[None, :rows])
+        assert torch.equal(cpu.linear(x[None, :rows], [weight]), whole[None, :rows])
+    parts = [part.clone() for part in weight.split([24, 7, 370])]
+    assert all(map(torch.equal, kernels.linears(x, parts), whole.split([24, 7, 370], 1)))
+
+
+@torch.no_grad()
+def test_the_compiled_norm_matches(compiler):
+    x, weight = 0.01 * torch.randn(2, 5, 400)[..., ::2], torch.randn(200)
+    assert_close(cpu.rms_norm(x, weight, 1e-4), F.rms_norm(x, [200], weight, 1e-4), 1e-6)
 
 
 def test_linear_has_gradients():
@@ -63,5 +71,5 @@ def test_linear_has_gradients():
 def test_without_a_compiler_pytorch_serves(monkeypatch, tmp_path):
     monkeypatch.setenv("CC", str(tmp_path / "absent"))
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    x, weight = torch.randn(3, 211), torch.randn(400, 211)
-    assert cpu.linear(x, weight) is None and torch.equal(kernels.linear(x, weight), F.linear(x, weight))
+    x, weight = torch.randn(3, 212), torch.randn(400, 212)
+    assert cpu.linear(x, [weight]) is None and torch.equal(kernels.linear(x, weight), F.linear(x, weight))

@@ -1,6 +1,7 @@
-"""The two operations that bound decoding on a CPU, in C. Each returns None where PyTorch's version must serve."""
+"""The operations that bound decoding on a CPU, in C. Each returns None where PyTorch's version must serve."""
 
 import ctypes
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -9,25 +10,42 @@ from k3rl_kernels.cpu.build import kernel
 
 _PLAIN = Tensor, torch.nn.Parameter
 _MOST_ROWS = 96  # beyond which repacking the weights pays
-_LEAST_WEIGHTS = 2**16  # below which they stay in the processor's cache anyway
+_LEAST_WIDTH = 128  # below which a model stays in the processor's cache, and is not worth compiling for
 
 
 def _is_plain(x: Tensor) -> bool:
     return type(x) in _PLAIN and x.is_cpu and x.dtype is torch.float32
 
 
-def linear(x: Tensor, weight: Tensor) -> Tensor | None:
-    outputs, width = weight.shape
-    if torch.is_grad_enabled() or outputs * width < _LEAST_WEIGHTS or x.shape[-1] != width:
+def _few_rows(x: Tensor) -> int:
+    """The rows of x if it is a decoding step's, or else 0."""
+    if torch.is_grad_enabled() or (width := x.shape[-1]) < _LEAST_WIDTH or not _is_plain(x):
+        return 0
+    return rows if (rows := x.numel() // width) <= _MOST_ROWS else 0
+
+
+def linear(x: Tensor, weights: Sequence[Tensor]) -> Tensor | None:
+    rows, width, places = _few_rows(x), x.shape[-1], [0] * 6
+    if rows < 2 or width % 2 or len(weights) > 3:  # for one row, the library repacks nothing
         return None
-    rows = x.numel() // width
-    if not (1 < rows <= _MOST_ROWS and _is_plain(x) and _is_plain(weight) and weight.is_contiguous()):
+    for number, weight in enumerate(weights):
+        if not (_is_plain(weight) and weight.stride() == (width, 1) and weight.shape[1] == width):
+            return None
+        places[2 * number : 2 * number + 2] = weight.data_ptr(), weight.shape[0]
+    if not (run := kernel("linear", 10, K=width)):
         return None
-    if not (run := kernel("linear", 6, K=width)):
-        return None
-    x, out = x.contiguous(), x.new_empty(*x.shape[:-1], outputs)
-    if run(x.data_ptr(), weight.data_ptr(), out.data_ptr(), rows, outputs, torch.get_num_threads()):
+    x, out = x.contiguous(), x.new_empty(*x.shape[:-1], sum(places[1::2]))
+    if run(x.data_ptr(), out.data_ptr(), rows, torch.get_num_threads(), *places):
         raise MemoryError
+    return out
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor | None:
+    fits = (rows := _few_rows(x)) and _is_plain(weight) and weight.shape == x.shape[-1:] and weight.is_contiguous()
+    if not (fits and (run := kernel("norm", 5, WIDTH=len(weight)))):
+        return None
+    out, small = torch.empty_like(x := x.contiguous()), ctypes.c_float(eps)
+    run(x.data_ptr(), weight.data_ptr(), out.data_ptr(), rows, ctypes.addressof(small))
     return out
 
 
@@ -37,7 +55,6 @@ def paged_attention(q: Tensor, k: Tensor, v: Tensor, table: Tensor, lengths: Ten
     if not (min(d_k, d_v) >= 16 and all(map(_is_plain, (q, k, v))) and (run := kernel("attention", 13, **sizes))):
         return None
     q, out, factor = q.contiguous(), q.new_empty(*q.shape[:2], d_v), ctypes.c_float(scale)
-    addresses = (x.data_ptr() for x in (q, k, v, table, lengths, out))
-    strides = page_stride, head_stride, table.stride(0)
-    run(*addresses, len(q), heads, *strides, ctypes.addressof(factor), torch.get_num_threads())
+    addresses, strides = (x.data_ptr() for x in (q, k, v, table, lengths, out)), (page_stride, head_stride)
+    run(*addresses, len(q), heads, *strides, table.stride(0), ctypes.addressof(factor), torch.get_num_threads())
     return out

@@ -26,12 +26,13 @@ typedef int32_t ints __attribute__((vector_size(4 * LANES)));
 
 INLINE floats where(ints mask, floats a, floats b) { return (floats)(((ints)a & mask) | ((ints)b & ~mask)); }
 
+// The sums of adjacent lanes: a's, then b's.
+INLINE floats neighbours(floats a, floats b) { return SHUFFLE(a, b, FROM(0, 2)) + SHUFFLE(a, b, FROM(1, 2)); }
+
 // Lane n of the result is the sum of the lanes of parts[n].
 INLINE floats sums_of(floats parts[LANES]) {
     UNROLL for (int count = LANES / 2; count; count /= 2)
-        UNROLL for (int n = 0; n < count; n++)
-            parts[n] = SHUFFLE(parts[2 * n], parts[2 * n + 1], FROM(0, 2)) +
-                       SHUFFLE(parts[2 * n], parts[2 * n + 1], FROM(1, 2));
+        UNROLL for (int n = 0; n < count; n++) parts[n] = neighbours(parts[2 * n], parts[2 * n + 1]);
     return parts[0];
 }
 
