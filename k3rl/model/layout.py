@@ -16,6 +16,7 @@ from torch import Tensor
 
 import k3rl_kernels as kernels
 
+_MOST_FOLDED = 2**21
 Key = tuple[int, str]  # layer index, and what is kept
 Expand = Callable[[Tensor], tuple[Tensor, Tensor]]  # cache entries [..., heads, width] -> keys, values
 
@@ -84,18 +85,23 @@ class _Convolution(torch.autograd.Function):
         return d_x, d_taps
 
 
-def _causal_attention(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
-    """One sequence, whose queries [new, heads, d] are the last of its keys [all, heads, d]."""
+def _causal_attention(q: Tensor, k: Tensor, v: Tensor, scale: float, masks: dict[tuple[int, ...], Tensor]) -> Tensor:
+    """One sequence, whose queries [new, heads, d] are the last of its keys [all, heads, d]. Layers share `masks`."""
+    (new, heads, _), (total, key_heads, _) = q.shape, k.shape
+    q, k, v = (x[None].transpose(1, 2) for x in (q, k, v))
     mask: Tensor | None = None
-    if len(k) > len(q) and q.is_cuda:
+    if total > new and q.is_cuda:
         from torch.nn.attention.bias import causal_lower_right  # slow to import
 
-        mask = causal_lower_right(len(q), len(k))
-    elif len(k) > len(q):
-        mask = torch.ones(len(q), len(k), dtype=torch.bool, device=q.device).tril_(len(k) - len(q))
-    q, k, v = (x[None].transpose(1, 2) for x in (q, k, v))
+        mask = causal_lower_right(new, total)
+    elif total > new:
+        # The CPU's kernel is slow on a few queries, so heads that share their keys pose as one longer run of them.
+        folded = heads // key_heads if new * heads * total <= _MOST_FOLDED else 1
+        if (mask := masks.get(key := (new, total, folded))) is None:
+            mask = masks[key] = q.new_full((new, total), -torch.inf).triu_(total - new + 1).repeat(folded, 1)
+        q = q.reshape(1, heads // folded, folded * new, -1)
     out = F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, scale=scale, enable_gqa=True)
-    return out.transpose(1, 2).squeeze(0)
+    return out.reshape(heads, new, -1).transpose(0, 1)
 
 
 class Packed:
@@ -118,6 +124,7 @@ class Packed:
         self.lengths, self.device, self.routes = list(lengths), device, routes
         self.past = list(past or [Memory()] * len(lengths))
         self.memories = [Memory(p.length + n) for p, n in zip(self.past, lengths)] if remember else []
+        self._masks: dict[tuple[int, ...], Tensor] = {}
 
     @cached_property
     def positions(self) -> Tensor:
@@ -171,4 +178,4 @@ class Packed:
             q, k, v = (F.pad(x, (0, max(d_qk, d_v) - x.shape[-1])) for x in (q, k, v))
         totals = [len(kept) for kept in whole]
         parts = zip(q.split(self.lengths), k.split(totals), v.split(totals))
-        return torch.cat([_causal_attention(*part, scale) for part in parts])[..., :d_v]
+        return torch.cat([_causal_attention(*part, scale, self._masks) for part in parts])[..., :d_v]

@@ -61,7 +61,7 @@ class Engine:
             self._teachers[adapter] = self._request_for(adapter)
         self._engine.collective_rpc("divide_logits", args=(temperature,))
         for number, tokens in enumerate(sequences):
-            self._add(number, tokens, adapter and self._teachers[adapter], max_tokens=1, prompt_logprobs=0)
+            self._add(number, tokens, self._teachers[adapter] if adapter else None, max_tokens=1, prompt_logprobs=0)
         tops: dict[int, Any] = {}
         while self._engine.has_unfinished_requests():
             tops |= {int(output.request_id): output.prompt_logprobs for output in self._engine.step()}
