@@ -3,16 +3,22 @@
 import logging
 import os
 import queue
+import re
 import threading
 import uuid
 from collections.abc import Callable, Iterable
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from pydantic import Field
+
+from k3rl import samples
 from k3rl.files import atomic, read_json, write_json
-from k3rl.secrets import hide
+from k3rl.secrets import hide, scrub
 from k3rl.settings import Settings
+from k3rl.traces import log_trace
 
 _log = logging.getLogger(__name__)
 _BATCH = 1000  # MLflow's limit on the metrics of one request
@@ -31,6 +37,8 @@ class TrackingConfig(Settings):
 
     enabled: bool = True
     experiment: str = "k3rl"
+    episodes: int = Field(default=16, ge=0)  # that each step keeps in the run directory, in whole groups
+    traces: int = Field(default=8, ge=0)  # of those, that each job sends to MLflow
 
 
 class Tracker:
@@ -39,6 +47,7 @@ class Tracker:
     def __init__(self, folder: Path, config: TrackingConfig, params: dict[str, Any]) -> None:
         self._folder, self._config, self._params = folder, config, hide(params)
         self._client: Any = None
+        self._uri, self._refused = "", set[str]()
         self._state: dict[str, Any] = {}
         self._queue: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
         self._closing = threading.Event()
@@ -65,6 +74,38 @@ class Tracker:
 
         self._later(send)
 
+    def trace(self, child: str, folder: Path, steps: Iterable[int], total: int) -> None:
+        """Send an episode of each of `steps` whose turn it is, from a job's `folder` of samples."""
+
+        def send(step: int) -> None:
+            episode = samples.read_episode(folder, step, 0)
+            log_trace(self._uri, self._state["experiment"], self._run(child), f"{child}, step {step}", episode)
+
+        for step in steps:
+            if samples.is_spaced(step, total, self._config.traces) and samples.step_file(folder, step).exists():
+                self._if_taken("traces", partial(send, step))
+
+    def add_model(self, child: str, job: str, made: float, parents: list[str]) -> None:
+        """Record that `child` made `job`'s model from `parents`, which are other jobs, folders or Hub names."""
+
+        def send() -> None:
+            from mlflow.entities import LoggedModelInput, LoggedModelOutput
+
+            run, known = self._run(child), self._state.setdefault("models", {})
+            if known.get(job, {}).get("made") != made:  # a job that goes on for more steps makes another
+                inputs = [known.get(name) or self._model(name, None, {}) for name in map(scrub, parents)]
+                tags = {"k3rl.parents": scrub(", ".join(parents)), "k3rl.path": str(self._folder / job / "model")}
+                self._client.log_inputs(run, models=[LoggedModelInput(model["id"]) for model in inputs])
+                model = self._model(job, run, tags)
+                self._client.log_outputs(run, [LoggedModelOutput(model["id"], 0)])
+                model["made"] = made
+                self._save()
+
+        self._if_taken("models", send)
+
+    def tag(self, child: str, key: str, value: str) -> None:
+        self._later(lambda: self._client.set_tag(self._run(child), key, value))
+
     def attach(self, path: Path) -> None:
         self._later(lambda: self._client.log_artifact(self._run(""), str(path)))
 
@@ -88,6 +129,22 @@ class Tracker:
     def _later(self, action: Callable[[], object]) -> None:
         if self._config.enabled:
             self._queue.put(action)
+
+    def _if_taken(self, kind: str, action: Callable[[], object]) -> None:
+        """An older store takes metrics but not this `kind` of thing, which then must not hold them up."""
+
+        def attempt() -> None:
+            for is_last in False, True:
+                try:
+                    action()
+                    return
+                except Exception as error:
+                    self._client.get_run(self._run(""))  # in an outage this fails too, and all is tried again
+                    if is_last and kind not in self._refused:
+                        self._refused.add(kind)
+                        _log.warning("MLflow did not take the run's %s (%s).", kind, type(error).__name__)
+
+        self._later(attempt)
 
     def _work(self) -> None:
         warned = False
@@ -118,7 +175,8 @@ class Tracker:
         if not (server or (self._folder / "mlflow.db").exists()):
             with atomic(self._folder / "mlflow.db") as scratch:  # MLflow cannot open a store that it half created
                 MlflowClient(f"sqlite:///{scratch}").search_experiments()
-        client = MlflowClient(server or f"sqlite:///{self._folder / 'mlflow.db'}")
+        self._uri = server or f"sqlite:///{self._folder / 'mlflow.db'}"
+        client = MlflowClient(self._uri)
         if known := client.get_experiment_by_name(self._config.experiment):
             experiment = known.experiment_id
         else:
@@ -130,7 +188,7 @@ class Tracker:
         if not (parent and client.search_runs([experiment], f"attributes.run_id = '{parent}'")):
             self._state = {"version": 1, "experiment": experiment, "runs": {}, "id": self._state.get("id")}
         self._state["id"] = self._state.get("id") or uuid.uuid4().hex
-        write_json(path, self._state)
+        self._save()
         return client
 
     def _run(self, child: str) -> str:
@@ -148,5 +206,17 @@ class Tracker:
             if not (child or run.data.params):
                 self._client.log_batch(run.info.run_id, params=[Param(k, str(v)) for k, v in self._params.items()])
             runs[child] = run.info.run_id
-            write_json(self._folder / "mlflow.json", self._state)
+            self._save()
         return runs[child]
+
+    def _model(self, name: str, run: str | None, tags: dict[str, str]) -> dict[str, Any]:
+        """Only a record: the weights stay where they are."""
+        tags = {"mlflow.model.isExternal": "true", "k3rl.path": name} | tags
+        legal = re.sub(r"[^\w-]+", "-", name).strip("-")[-200:] or "model"
+        model_id = self._client.create_logged_model(self._state["experiment"], legal, run, tags).model_id
+        self._client.finalize_logged_model(model_id, "READY")
+        self._state["models"][name] = {"id": model_id}
+        return self._state["models"][name]
+
+    def _save(self) -> None:
+        write_json(self._folder / "mlflow.json", self._state)

@@ -15,6 +15,7 @@ from k3rl_pipelines.stages import STAGES, all_jobs, folders_shaped_by
 
 _log = logging.getLogger(__name__)
 _STEP_COUNTS = ("sft.steps", "rl.steps", "distill.steps")
+_GO_ON = ("checkpoints", "metrics.jsonl", "samples")  # what a reopened job keeps
 CODE = "code."  # the prefix of the digests of users' Python files
 
 
@@ -75,7 +76,7 @@ def reopen(run: Path, stage: str, recipe: Recipe) -> None:
     for job in jobs:
         if not checkpoint.latest(job / "checkpoints"):
             _log.warning("%s has no checkpoint, so it is trained again from its start.", job)
-        moving += [job / "done.json", *(set(job.iterdir()) - {job / "checkpoints", job / "metrics.jsonl"})]
+        moving += [job / "done.json", *(set(job.iterdir()) - {job / name for name in _GO_ON})]
     for path in filter(Path.exists, moving):
         make_folder((target := aside / path.relative_to(run)).parent)
         path.rename(target)

@@ -1,10 +1,10 @@
-"""Follows the metrics that jobs write, and shows them as progress bars and in MLflow."""
+"""Follows the metrics that jobs write, and shows them as progress bars, as warnings and in MLflow."""
 
 import json
+import logging
 import math
 import time
-from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import timedelta
@@ -19,7 +19,11 @@ from k3rl.tracking import Point, Tracker
 from k3rl.train import checkpoint
 from k3rl_pipelines.rundir import RunDirectory
 from k3rl_pipelines.stages import Job
+from k3rl_pipelines.watch.activity import Activity
+from k3rl_pipelines.watch.health import Health
+from k3rl_pipelines.watch.overview import headline
 
+_log = logging.getLogger(__name__)
 _LINE_SECONDS = 20  # between progress lines, where there is no terminal to draw bars on
 _MIRROR_SECONDS = 10
 _MIRRORED = ".mirrored"
@@ -51,7 +55,10 @@ class _Followed:
     bar: TaskID
     shown: _Tail
     sent: _Tail
+    health: Health
     first_step: int
+    newest: dict[str, Any] = field(default_factory=dict)
+    traced: int = 0  # steps
     started: float = field(default_factory=time.monotonic)
     printed: float = field(default_factory=time.monotonic)
     mirrored: float = field(default_factory=time.monotonic)
@@ -62,11 +69,6 @@ def saved_step(run: RunDirectory, job: Job) -> int:
         if newest := checkpoint.latest(run.checkpoints(job.name)):
             return checkpoint.progress(newest).step
     return 0
-
-
-def _headline(row: dict[str, float]) -> str:
-    names: list[str] = [name for name in ("success", "reverse_kl", "mean_tokens") if name in row] or ["loss"]
-    return "  ".join(f"{name} {row[name]:.3g}" for name in names if name in row)
 
 
 def _child_run(job: Job) -> str:
@@ -81,8 +83,13 @@ def _final_points(job: Job, result: dict[str, Any]) -> list[Point]:
 
 
 class Monitor:
-    def __init__(self, run: RunDirectory, tracker: Tracker, console: Console) -> None:
-        self._run, self._tracker, self._console = run, tracker, console
+    """`parents` names the models that a job's own is made from."""
+
+    def __init__(
+        self, run: RunDirectory, tracker: Tracker, console: Console, parents: Callable[[Job], list[str]] = lambda _: []
+    ) -> None:
+        self._run, self._tracker, self._console, self._parents = run, tracker, console, parents
+        self.activity, self._warned = Activity(run.path), set[str]()
         self._followed: dict[Job, _Followed] = {}
         self.bars = Progress(
             TextColumn("{task.description:<22}", markup=False),
@@ -99,13 +106,15 @@ class Monitor:
 
     def start(self, job: Job, first_step: int = 0) -> None:
         bar, path = self.bars.add_task(job.name, total=None, headline=""), self._run.metrics_file(job.name)
-        self._followed[job] = _Followed(bar, _Tail(path), _Tail(path), first_step)
+        self._followed[job] = _Followed(bar, _Tail(path), _Tail(path), Health(job.name), first_step)
+        self.activity.set_running(job.name for job in self._followed)
         if first_step:
             self._say(job, f"goes on after step {first_step}")
         self._tracker.set_status(_child_run(job), "RUNNING")
 
     def poll(self) -> None:
         is_behind = self._tracker.is_behind
+        self.activity.beat()
         for job, followed in self._followed.items():
             self._show(job, followed)
             if time.monotonic() - followed.mirrored > _MIRROR_SECONDS and not is_behind:
@@ -124,14 +133,18 @@ class Monitor:
         for job in finished:
             if not (self._run.path / job.name / _MIRRORED).exists():
                 self.start(job)
+                self._followed[job].first_step = self._run.result(job.name)["steps"]  # whose warnings have been given
                 self._end(job, "FINISHED")
 
     def _end(self, job: Job, status: str) -> None:
         followed = self._followed.pop(job)
+        self._read(job, followed)
         self.bars.remove_task(followed.bar)
         self._mirror(job, followed)
         if status == "FINISHED":
-            self._tracker.log(_child_run(job), _final_points(job, self._run.result(job.name)))
+            self._tracker.log(_child_run(job), _final_points(job, result := self._run.result(job.name)))
+            if job.stage in ("sft", "rl", "distill"):
+                self._tracker.add_model(_child_run(job), job.name, result["started"], self._parents(job))
         self._tracker.set_status(_child_run(job), status)
         if status == "FINISHED":
             self._tracker.mark(self._run.path / job.name / _MIRRORED)
@@ -144,17 +157,33 @@ class Monitor:
         """MLflow cannot forget, so it gets only the steps that will not be done again."""
         last_step = math.inf if self._run.is_done(job.name) else saved_step(self._run, job)
         self._tracker.log(_child_run(job), followed.sent.points(last_step))
+        if (reached := int(min(last_step, followed.newest.get("step", 0)))) > followed.traced:
+            steps, total = range(followed.traced + 1, reached + 1), followed.newest["total"]
+            self._tracker.trace(_child_run(job), self._run.samples(job.name), steps, total)
+            followed.traced = reached
         followed.mirrored = time.monotonic()
 
     def _say(self, job: Job, text: str) -> None:
         self._console.print(f"{job.name:<22} {text}".rstrip(), markup=False, highlight=False, soft_wrap=True)
 
+    def _read(self, job: Job, followed: _Followed) -> bool:
+        """Whether there are new rows. The run gives each kind of warning once, since its jobs tend to share a cause."""
+        before = followed.newest
+        for row in followed.shown.rows():
+            followed.newest = row
+            for concern in followed.health.add(row):
+                self._tracker.tag(_child_run(job), f"warning.{concern.kind}", str(concern))
+                if concern.kind not in self._warned and concern.step > followed.first_step:
+                    self._warned.add(concern.kind)
+                    _log.warning("%s", concern)
+        return followed.newest is not before
+
     def _show(self, job: Job, followed: _Followed) -> None:
-        if not (newest := deque(followed.shown.rows(), maxlen=1)):
+        if not self._read(job, followed):
             return
-        step, total, headline = newest[0]["step"], newest[0]["total"], _headline(newest[0])
-        self.bars.update(followed.bar, completed=step, total=total, headline=headline)
+        step, total, figures = followed.newest["step"], followed.newest["total"], headline(followed.newest)
+        self.bars.update(followed.bar, completed=step, total=total, headline=figures)
         if not self._console.is_terminal and (now := time.monotonic()) - followed.printed > _LINE_SECONDS:
             pace = (now - followed.started) / max(1, step - followed.first_step)
             followed.printed, left = now, timedelta(seconds=round(pace * (total - step)))
-            self._say(job, f"{step}/{total}  {left} left  {headline}")
+            self._say(job, f"{step}/{total}  {left} left  {figures}")

@@ -98,8 +98,10 @@ def _tracked(recipe: Recipe, run: RunDirectory, console: Console) -> Iterator[Mo
         for file in write_report(recipe, run):
             tracker.attach(file)
         status = "FINISHED"
-    except KeyboardInterrupt:
-        status = "KILLED"
+        monitor.activity.end(None)
+    except BaseException as error:
+        status = "KILLED" if isinstance(error, KeyboardInterrupt) else "FAILED"
+        monitor.activity.end(error)
         raise
     finally:
         monitor.abandon(status)

@@ -2,11 +2,13 @@
 
 import fcntl
 import os
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
+from k3rl import samples
 from k3rl.errors import InputError
 from k3rl.files import explaining_a_full_disk, make_folder, read_json, remove, whole_rows, write_json
 from k3rl.secrets import hide
@@ -14,8 +16,17 @@ from k3rl.train import checkpoint
 from k3rl_pipelines import changes
 from k3rl_pipelines.recipe import Recipe
 from k3rl_pipelines.stages import all_jobs, folders_shaped_by
+from k3rl_pipelines.watch.activity import LOCK
+from k3rl_pipelines.watch.overview import FORMAT, read_manifest
 
-FORMAT = 1
+
+def _takes(lock: TextIO, wait: float) -> bool:
+    time.sleep(wait)
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
 
 
 class RunDirectory:
@@ -34,20 +45,16 @@ class RunDirectory:
 
     def recipe(self) -> Recipe:
         """The one that was last run here."""
-        if not (self.path / "run.json").exists():
-            raise InputError(f"{self.path} is not a k3rl run. Give the folder that `k3rl run` wrote.")
-        return Recipe.model_validate(self._manifest()["recipe"])
-
-    def _manifest(self) -> dict[str, Any]:
-        if (stored := read_json(self.path / "run.json")).get("version") != FORMAT:
-            raise InputError(f"{self.path} was written by a newer k3rl. Upgrade k3rl to go on with it.")
-        return stored
+        return Recipe.model_validate(read_manifest(self.path)["recipe"])
 
     def metrics_file(self, job: str) -> Path:
         return self.path / job / "metrics.jsonl"
 
     def played(self, job: str) -> Path:
         return self.path / job / "played"
+
+    def samples(self, job: str) -> Path:
+        return self.path / job / "samples"
 
     def metrics(self, job: str) -> Iterator[dict[str, float]]:
         return (row for row, _ in whole_rows(self.metrics_file(job)))
@@ -71,9 +78,10 @@ class RunDirectory:
             make_folder(folder)
         sound = checkpoint.recover(self.checkpoints(job))
         for path in {*folder.iterdir(), *folder.parent.glob(f".{folder.name}.*")}:
-            if path not in (metrics, self.checkpoints(job), self.played(job)):
+            if path not in (metrics, self.checkpoints(job), self.played(job), self.samples(job)):
                 remove(path)
         steps = checkpoint.progress(sound).step if sound else 0
+        samples.rewind(self.samples(job), steps)
         if metrics.exists():
             os.truncate(metrics, max((end for row, end in whole_rows(metrics) if row["step"] <= steps), default=0))
         return steps
@@ -96,7 +104,7 @@ class RunDirectory:
             return []
         marks = "**/done.json", "**/checkpoints/*/progress.json", "**/played/*"
         worked = [f for f in folders_shaped_by("seed") if any(any((self.path / f).glob(mark)) for mark in marks)]
-        return changes.raised_stages(self.path, self._manifest()["settings"], hide(settings), worked)
+        return changes.raised_stages(self.path, read_manifest(self.path)["settings"], hide(settings), worked)
 
     @contextmanager
     def open(self, recipe: Recipe, settings: dict[str, Any]) -> Iterator[None]:
@@ -104,22 +112,23 @@ class RunDirectory:
         self.check(settings)
         try:
             self.path.mkdir(parents=True, exist_ok=True)
-            lock = (self.path / ".lock").open("a")
+            lock = (self.path / LOCK).open("a")
         except OSError as error:
             raise InputError(f"{self.path}: {error.strerror}. Choose another --out.") from None
         with lock:
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise InputError(f"Another k3rl is running in {self.path}. Stop it, or choose another --out.") from None
+            if not any(_takes(lock, wait) for wait in (0, 0.1, 0.4)):  # `k3rl status` holds it for an instant
+                raise InputError(f"Another k3rl is running in {self.path}. Stop it, or choose another --out.")
             with explaining_a_full_disk(self.path):
                 self._adopt(recipe, settings)
             yield
 
     def _adopt(self, recipe: Recipe, settings: dict[str, Any]) -> None:
         manifest, raised = self.path / "run.json", self.check(settings)  # again, now that no other process can write
-        stored = self._manifest() if manifest.exists() else {"settings": {}}
-        wanted = {"version": FORMAT} | hide({"recipe": recipe.model_dump(mode="json"), "settings": settings})
+        stored = read_manifest(self.path) if manifest.exists() else {"settings": {}}
+        wanted: dict[str, Any] = {"version": FORMAT} | hide(
+            {"recipe": recipe.model_dump(mode="json"), "settings": settings}
+        )
+        wanted["jobs"] = {job.name: list(job.needs) for job in all_jobs(recipe)}  # for readers without torch
         unfinished = [job for job in all_jobs(recipe) if not self.is_done(job.name) and self.has_work(job.name)]
         for job in unfinished:  # whose checkpoints or episodes would be mixed with those of a new model
             if gone := [need for need in job.needs if not self.has_work(need)]:
