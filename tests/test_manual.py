@@ -1,4 +1,4 @@
-"""The manual's examples are run with tiny counts. Those that need a cluster, a server, a person or minutes are parsed."""
+"""The manual's examples run, with tiny counts. Those that need a cluster, a server or minutes are only parsed."""
 
 import ast
 import asyncio
@@ -23,11 +23,13 @@ from k3rl_pipelines.recipe_file import _valid_keys, load_recipe
 from manual import PAGES, ROOT, blocks, commands, prose
 
 QUICK_START, COMMAND = "docs/quickstart.md", typer.main.get_command(app)
-ONLY_PARSED = ("view", "serve", "tasks", "collect", "bench", "env play", "sandbox build", "rollouts show", "rollouts resume")
+ONLY_PARSED = ("view", "serve", "tasks", "collect", "bench", "env play", "sandbox build")
+ONLY_PARSED += ("rollouts show", "rollouts resume")
 #: They need a server, a process group and minutes. test_export.py runs the last.
 ONLY_IMPORTED = ("docs/serving.md", "docs/parallel.md", "docs/stages.md", "docs/exporting.md")
 LEAN = ["placement.workers=1", "tracking.enabled=false", "sft.steps=2", "sft.batch_tokens=100"]
-SHORT = "synth.tasks=6 budgets.problems=2 rl.steps=1 distill.steps=1 distill.problems=3 eval.tasks=1 rollout.max_tokens=4"
+SHORT = "synth.tasks=6 budgets.problems=2 rl.steps=1 distill.steps=1 distill.problems=3 eval.tasks=1"
+SHORT += " rollout.max_tokens=4"
 FEWER = {"eval": ["--n", "2", "--max-tokens", "4"], "env check": ["--n", "2"]}
 MODELS = ("MODEL", "BIGGER", "HuggingFaceTB/SmolLM2-135M-Instruct")  # for which the quick start's own stands in
 
@@ -123,7 +125,9 @@ def test_recipes(tmp_path, page):
     for code in blocks(page, "yaml"):
         tree = yaml.safe_load(code)
         tree = {"domains": {"one": tree}} if "env" in tree else tree
-        (file := tmp_path / "recipe.yaml").write_text(yaml.safe_dump(tree if "model" in tree else {"extends": "tiny"} | tree))
+        (file := tmp_path / "recipe.yaml").write_text(
+            yaml.safe_dump(tree if "model" in tree else {"extends": "tiny"} | tree)
+        )
         for source in (s for domain in load_recipe(str(file)).domains.values() for s in domain.sources("").values()):
             if not registry.source_file(source.env):
                 registry._checked(pkgutil.resolve_name(registry.names()[source.env]), source.env, source.options)
@@ -138,7 +142,10 @@ def test_commands_options_keys_and_files_that_the_text_names_exist(page):
         assert key in keys or is_free or key.endswith((".json", ".jsonl", ".py", ".rewards"))
     for span in re.findall(r"`k3rl ([^`]+)`", prose(page)):
         command, _, rest = descend(span.split())
-        assert {word for word in rest if word.startswith("--")} <= {"--help", *(o for p in command.params for o in p.opts)}
+        assert {word for word in rest if word.startswith("--")} <= {
+            "--help",
+            *(o for p in command.params for o in p.opts),
+        }
     folders = "k3rl|kernels|sandbox|envs|teachers|pipelines|tests|benchmarks|scripts|deploy"
     for path in re.findall(rf"(?<![\w./])(?:{folders})/[\w/-]+\.\w+", PAGES[page]):
         assert (ROOT / path).exists()

@@ -17,6 +17,7 @@ import torch
 import transformers
 from typer.testing import CliRunner
 
+import installing
 import k3rl
 from k3rl.errors import InputError
 from k3rl.train import checkpoint
@@ -31,9 +32,9 @@ CELLS = {f"{domain}/{effort}" for domain in ("general", "agent", "coding") for e
 ENVIRONMENT = {name: value for name, value in os.environ.items() if not name.startswith("MLFLOW_")}
 
 
-def cli(*arguments, code=0, **options):
+def cli(*arguments, code=0, command=COMMAND, **options):
     options.setdefault("env", ENVIRONMENT)
-    done = subprocess.run([*COMMAND, *map(str, arguments)], capture_output=True, text=True, **options)
+    done = subprocess.run([*command, *map(str, arguments)], capture_output=True, text=True, **options)
     assert done.returncode == code, done.stderr[-3000:]
     return done
 
@@ -71,12 +72,12 @@ def has_paused_episodes(out, family):
 
 
 @pytest.fixture(scope="module")
-def smoke(tmp_path_factory):
-    """`smoke`, killed with paused episodes and then run again. Also what it had finished, and what was seen then."""
-    out = tmp_path_factory.mktemp("smoke") / "run"
-    cli("run", "smoke", "--out", out, "--until", "sft")  # which would be slow with a checkpoint after every step
-    command = [*COMMAND, "run", "smoke", "--out", out, "checkpoint.seconds=0"]
-    first = psutil.Popen(command, stderr=subprocess.PIPE, text=True, env=ENVIRONMENT)
+def smoke(installed, tmp_path_factory):
+    """`smoke` from the wheel, killed with paused episodes and then run again. Also what it had finished by then."""
+    out = (home := tmp_path_factory.mktemp("smoke")) / "runs/smoke"
+    outside, wheel = {"cwd": home, "env": installing.ENVIRONMENT}, [installed.command]
+    cli("run", "smoke", "--until", "sft", command=wheel, **outside)  # slow with a checkpoint after every step
+    first = psutil.Popen([*wheel, "run", "smoke", "checkpoint.seconds=0"], stderr=subprocess.PIPE, text=True, **outside)
     assert any(line.startswith("budgets/") for line in first.stderr)
     family = [first, *first.children(recursive=True)]
     while not has_paused_episodes(out, family):
@@ -91,7 +92,7 @@ def smoke(tmp_path_factory):
             process.kill()
     first.communicate()
     finished, seen["killed"] = stamps(out / "sft"), shutil.copytree(out, out.with_name("killed"))
-    seen["again"] = cli("run", "smoke", "--out", out, "--json")
+    seen["again"] = cli("run", "smoke", "--json", command=wheel, **outside)
     return out, json.loads(seen["again"].stdout), finished, seen
 
 

@@ -14,6 +14,7 @@ import yaml
 from typer.testing import CliRunner
 
 import k3rl
+import manual
 from k3rl.chat import Conversation, Message
 from k3rl_pipelines.card import public
 from k3rl_pipelines.cli import app
@@ -141,9 +142,11 @@ def test_the_models_differ_by_more_than_an_export_may(run):
             assert_close(logits(run.model(job)), logits(run.model("sft")), 1e-4)
 
 
-def test_an_adapter_holds_sft_too_so_that_it_needs_only_the_hubs_model(run, tmp_path):
-    out = export_model(run.path, tmp_path / "out", adapter=True)
-    model = peft.AutoPeftModelForCausalLM.from_pretrained(out, dtype=torch.float32)
+def test_an_adapter_holds_sft_too_so_that_it_needs_only_the_hubs_model(run, tmp_path, monkeypatch):
+    out = export_model(run.path, tmp_path / "my-adapter", adapter=True)
+    monkeypatch.chdir(tmp_path)
+    exec(*manual.blocks("docs/exporting.md", "python"), names := {})
+    model = names["model"]
     assert model.peft_config["default"].r == 4 and not (out / "base").exists()
     assert_close(logits(model), logits(run.model("distill")), 1e-5)
 
