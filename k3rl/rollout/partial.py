@@ -29,32 +29,35 @@ class PartialRollouts:
         self._room = len(team.share(range(problems))) * samples
         self._groups: dict[int, Group] = {}
         self.drawn = 0  # problems, by the whole team
+        self.refilled = 0  # of those, the ones that replace others since groups were last taken
 
-    def top_up(self) -> None:
-        """Start whole groups in the places that are free. The members draw problems in turn."""
+    def top_up(self, most: int | None = None) -> int:
+        """Start whole groups in the places that are free, and return their number. The members draw in turn."""
         wanted = self._team.gather([max(0, self._room - len(self._scheduler)) // self._samples])
-        draws = [rank for turn in range(max(wanted)) for rank, count in enumerate(wanted) if turn < count]
+        draws = [rank for turn in range(max(wanted)) for rank, count in enumerate(wanted) if turn < count][:most]
         for number, rank in enumerate(draws, self.drawn):
             if rank == self._team.rank:
                 self._groups[number] = self._problem(number)
                 for episode in self._groups[number]:
                     self._scheduler.add(episode)
         self.drawn += len(draws)
+        return len(draws)
 
     def play(self, fraction: float, interrupt: Callable[[], bool]) -> bool:
         """Until `fraction` of the places are free and a group is complete. False if `interrupt()` came first."""
         left_over = self._room - math.ceil(round(fraction * self._room, 6))
 
         def enough() -> bool:
-            return len(self._scheduler) <= left_over and any(map(scored, self._complete().values()))
+            return len(self._scheduler) <= left_over and any(map(scored, self.complete().values()))
 
         self._scheduler.play(lambda: enough() or interrupt())
         return enough() or not len(self._scheduler)
 
     def take_complete(self) -> list[Group]:
-        return [self._groups.pop(number) for number in self._complete()]
+        self.refilled = 0
+        return [self._groups.pop(number) for number in self.complete()]
 
-    def _complete(self) -> dict[int, Group]:
+    def complete(self) -> dict[int, Group]:
         unfinished = set(map(id, self._scheduler.unfinished))  # an episode has its ending before its score
         return {number: group for number, group in self._groups.items() if unfinished.isdisjoint(map(id, group))}
 
@@ -73,9 +76,9 @@ class PartialRollouts:
 
         asyncio.run(save_the_rest())
 
-    def load(self, folder: Path, drawn: int) -> None:
+    def load(self, folder: Path, drawn: int, refilled: int = 0) -> None:
         """Each group goes back to the member that had it, or is dealt anew if the team's size has changed."""
-        saved, self.drawn = saved_episodes(folder), drawn
+        saved, self.drawn, self.refilled = saved_episodes(folder), drawn, refilled
         if (file := folder / self._members_file).exists():
             own = set(read_json(file)["problems"])
         else:

@@ -136,7 +136,7 @@ class Player:
 
     async def _respond(self, state: State) -> None:
         episode, chat, segment = self.episode, self._runner.chat, self.episode.trajectory.current
-        reply, answer = chat.parse(segment.tokens[-episode.unanswered :]), None
+        reply, answer = chat.parse(segment.tokens[-episode.unanswered :], episode.conversation.tools), None
         if reply.message is None:
             episode.ending = Ending.MALFORMED
         elif state.sandboxes.config.keeps_processes and not state.live and State.is_json(state.data):

@@ -8,8 +8,8 @@ import time
 import zlib
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +33,7 @@ _LEAST_SECONDS_IN_A_STEP = 10
 class CheckpointConfig(Settings):
     seconds: float = Field(default=120, ge=0)  # between checkpoints; 0 saves after every step
     keep: int = Field(default=2, ge=1)  # the newest of an unfinished job; a finished one keeps its last
+    every: int = Field(default=0, ge=0)  # steps between those that are kept for good; 0 is none
 
 
 @dataclass(frozen=True)
@@ -41,19 +42,33 @@ class Progress:
     drawn: int = 0  # problems started, or SFT's segments used
     in_step: bool = False  # whether the next step's problems are among those
     paused: int = 0  # episodes that the last step handed on
+    refilled: int = 0  # problems of the next step that replace all-equal groups
+
+
+@dataclass(frozen=True)
+class Best:
+    step: int
+    score: float
+    name: str = ""  # of its checkpoint, once that is written
 
 
 def progress(checkpoint: Path) -> Progress:
     return Progress(**read_json(checkpoint / _PROGRESS)["progress"])
 
 
-def _whole(folder: Path) -> list[Path]:
+def best(checkpoint: Path) -> Best | None:
+    """The job's best when `checkpoint` was written."""
+    stored = read_json(checkpoint / _PROGRESS).get("best")
+    return Best(**stored) if stored else None
+
+
+def whole(folder: Path) -> list[Path]:
     return sorted(file.parent for file in folder.glob(f"{_NUMBERED}/{_PROGRESS}"))
 
 
 def latest(folder: Path) -> Path | None:
     """The newest that was written to its end. Only `recover` looks for damage."""
-    return max(_whole(folder), default=None)
+    return max(whole(folder), default=None)
 
 
 def _fingerprint(path: Path) -> list[int]:
@@ -69,7 +84,7 @@ def _sealed(stored: dict[str, Any]) -> dict[str, Any]:
     return stored | {"crc": zlib.crc32(json.dumps(stored | {"crc": 0}, sort_keys=True).encode())}
 
 
-def _damage(checkpoint: Path) -> str | None:
+def damage(checkpoint: Path) -> str | None:
     try:
         stored = read_json(checkpoint / _PROGRESS)
     except InputError:
@@ -92,13 +107,13 @@ def _damage(checkpoint: Path) -> str | None:
 def recover(folder: Path) -> Path | None:
     """The newest checkpoint whose files are all as they were written. Damaged ones are set aside on the way."""
     for checkpoint in sorted(folder.glob(_NUMBERED), reverse=True):
-        earlier = any(other < checkpoint for other in _whole(folder))
+        earlier = any(other < checkpoint for other in whole(folder))
         outcome = "The job goes on from the one before." if earlier else "There is none before it, so the job restarts."
         if not (checkpoint / _PROGRESS).exists():
             _log.warning("The checkpoint %s is incomplete. %s", checkpoint, outcome)
             _delete(checkpoint)
-        elif damage := _damage(checkpoint):
-            _log.warning("The checkpoint %s is damaged (%s). %s", checkpoint, damage, outcome)
+        elif fault := damage(checkpoint):
+            _log.warning("The checkpoint %s is damaged (%s). %s", checkpoint, fault, outcome)
             checkpoint.rename(checkpoint.with_suffix(".damaged"))
         else:
             return checkpoint
@@ -118,8 +133,15 @@ def _delete(checkpoint: Path) -> None:
 
 
 def prune(folder: Path, keep: int, damaged_too: bool = False) -> None:
-    """Delete all but the newest `keep` whole checkpoints."""
-    for checkpoint in set(folder.glob("*" if damaged_too else _NUMBERED)) - set(_whole(folder)[-keep:]):
+    """Delete all but the newest `keep` whole checkpoints, the best that each of those knew, and the lasting ones."""
+    kept = set(newest := whole(folder)[-keep:])
+    for checkpoint in whole(folder):
+        with suppress(InputError):  # it is damaged
+            if read_json(checkpoint / _PROGRESS).get("lasts"):
+                kept.add(checkpoint)
+            if checkpoint in newest and (known := best(checkpoint)):
+                kept.add(folder / known.name)
+    for checkpoint in set(folder.glob("*" if damaged_too else _NUMBERED)) - kept:
         _delete(checkpoint)
 
 
@@ -138,15 +160,29 @@ class Checkpoints:
         log: Path | None = None,
     ) -> None:
         self.folder, self.stop, self._config, self._team, self._log = folder, stop, config, team, log
-        self._last = time.monotonic()
+        self._last, self._step = time.monotonic(), 0
+        self._best: Best | None = None
 
     def resume(self, read: Callable[[Path, Progress], None]) -> Progress:
         """Have the latest checkpoint `read`, if there is one."""
         if not (checkpoint := self._team.gather([latest(self.folder)])[0]):
             return Progress()
         read(checkpoint, reached := progress(checkpoint))
-        self._last = time.monotonic()
+        self._last, self._step, self._best = time.monotonic(), reached.step, best(checkpoint)
         return reached
+
+    def contend(self, step: int, score: float) -> None:
+        """If no earlier step scored higher, the next `offer` writes a checkpoint, which is kept as the best."""
+        if not self._best or score >= self._best.score:
+            self._best = Best(step, score)
+
+    def sound_best(self) -> Path | None:
+        if not self._best:
+            return None
+        path = self.folder / self._best.name
+        if fault := self._team.gather([damage(path)] if self._team.leads else [])[0]:
+            _log.warning("The best checkpoint %s is damaged (%s), so the job's model is its last.", path, fault)
+        return None if fault else path
 
     def is_pressing(self) -> bool:
         """Whether this member should break off a step for a checkpoint."""
@@ -156,12 +192,14 @@ class Checkpoints:
         """At a safe point: `write` a checkpoint if one is due, and raise `Stopped` if a member was asked to stop."""
         own = self.stop(), time.monotonic() - self._last >= self._config.seconds
         stopping, due = map(any, zip(*self._team.gather([own])))
-        if stopping or due or last:
-            self.save(reached, write)
+        every, is_new, self._step = self._config.every, reached.step > self._step, reached.step
+        lasts = bool(every and is_new and reached.step % every == 0)
+        if stopping or due or last or lasts or (self._best and not self._best.name):
+            self.save(reached, write, lasts)
         if stopping and not last:
             raise Stopped(f"The job has stopped, with a checkpoint after step {reached.step}.")
 
-    def save(self, reached: Progress, write: Callable[[Path], None]) -> None:
+    def save(self, reached: Progress, write: Callable[[Path], None], lasts: bool = False) -> None:
         """Older checkpoints are deleted only when the new one is whole and on the disk."""
         team, numbers = self._team, (int(path.stem) for path in self.folder.glob(f"{_NUMBERED}*"))
         path = self.folder / f"{team.gather([max(numbers, default=0) + 1])[0]:08}"
@@ -175,13 +213,16 @@ class Checkpoints:
             for entry in team.share([path, *entries]):
                 sync(entry)
                 own += [(str(entry.relative_to(path)), _fingerprint(entry))] if entry.is_file() else []
-        files = dict(team.gather(own))
+        stored = {"version": FORMAT, "progress": asdict(reached), "files": dict(team.gather(own)), "lasts": lasts}
+        if self._best:
+            self._best = replace(self._best, name=self._best.name or path.name)
+            stored["best"] = asdict(self._best)
         with self._together(path):
             if team.leads:
                 if self._log and self._log.exists():
                     sync(self._log)
                     sync(self._log.parent)
-                write_json(path / _PROGRESS, _sealed({"version": FORMAT, "progress": asdict(reached), "files": files}))
+                write_json(path / _PROGRESS, _sealed(stored))
         if team.leads:
             prune(self.folder, self._config.keep)
         self._last = time.monotonic()

@@ -16,11 +16,12 @@ from k3rl.errors import RunError
 from k3rl.model.base import LanguageModel
 from k3rl.rollout import Ending, Episode, Group, PartialRollouts, Runner, Scheduler, scored
 from k3rl.team import SOLO, Team
-from k3rl.train import scoring
 from k3rl.train.checkpoint import EPISODES, Checkpoints, Progress
-from k3rl.train.divergence import divergence
-from k3rl.train.objective import ObjectiveConfig, policy_objective
-from k3rl.train.trainer import Metrics, Trainer, TrainerConfig
+from k3rl.train.held_out import HeldOutTasks
+from k3rl.train.recorder import Observer
+from k3rl.train.refill import Refill, unequal
+from k3rl.train.trainer import Metrics, Trainer
+from k3rl.train.updates import Reference, UpdateConfig, grade, update
 from k3rl.trajectory import Segment
 
 _MOST_EMPTY_STEPS = 3
@@ -28,16 +29,12 @@ _MOST_EMPTY_STEPS = 3
 Advantages = Callable[[int, list[Group]], tuple[list[Tensor], Metrics]]
 
 
-class PolicyConfig(TrainerConfig):
+class PolicyConfig(UpdateConfig):
     steps: int = Field(default=20, ge=0)
     problems: int = Field(default=4, ge=1)  # in flight
     samples: int = Field(default=8, ge=1)  # of each problem
     pause_at: float = Field(default=1.0, gt=0, le=1)  # lambda: the finished fraction at which the rest pause
-    max_staleness: int = Field(default=8, ge=0)  # updates since a token was sampled, beyond which it has no loss
-    temperature: float = Field(default=1.0, gt=0)
-    objective: ObjectiveConfig = ObjectiveConfig()
-    skip_zero_advantage: bool = True
-    max_divergence: float = Field(default=0.1, gt=0)  # KL of the trainer from the sampler, in nats a token
+    eval: HeldOutTasks = HeldOutTasks()
 
     @model_validator(mode="before")
     @classmethod
@@ -64,11 +61,14 @@ def train_policy(
     verify: bool = True,
     checkpoints: Checkpoints | None = None,
     rank: Callable[[list[Group]], None] = lambda groups: None,
+    observe: Observer = lambda groups, advantages: None,
+    refill: Refill | None = None,
+    reference: Reference | None = None,
 ) -> Iterator[Metrics]:
     """Train in place, from the latest checkpoint if there is one, yielding after each step.
 
-    `problem(n)` gives the nth group, unplayed. `rank` sees complete groups first, and may mark episodes lost.
-    Every member calls `advantages` at every step, even with no groups.
+    `problem(n)` gives the nth group, unplayed. `rank` sees complete groups first, perhaps more than once, and may
+    mark episodes lost. Every member calls `advantages` at every step, even with no groups.
     """
     trainer, engine, empty = Trainer(model, config, config.steps, team), runner.engine, 0
     overlaps = runner.separate and not runner.deterministic and config.max_staleness > 0
@@ -79,7 +79,7 @@ def train_policy(
 
         def read(folder: Path, reached: Progress) -> None:
             trainer.load(folder)
-            rollouts.load(folder / EPISODES, reached.drawn)
+            rollouts.load(folder / EPISODES, reached.drawn, reached.refilled)
             engine.weights_changed(reached.step)
 
         def offer_checkpoint(step: int, in_step: bool) -> None:
@@ -88,14 +88,24 @@ def train_policy(
                 rollouts.save(folder / EPISODES, hurry, last=step == config.steps)
 
             if checkpoints:
-                checkpoints.offer(Progress(step, rollouts.drawn, in_step, paused), write, last=step == config.steps)
+                reached = Progress(step, rollouts.drawn, in_step, paused, rollouts.refilled)
+                checkpoints.offer(reached, write, last=step == config.steps)
 
         def hurry() -> bool:
             return bool(checkpoints and checkpoints.stop()) and not runner.deterministic
 
+        def play(step: int) -> None:
+            while not all(team.gather([rollouts.play(config.pause_at, _next_safe_point(runner, checkpoints))])):
+                if runner.deterministic:  # as after a restart, whether or not a checkpoint is written
+                    scheduler.pause()
+                    engine.weights_changed(step)
+                offer_checkpoint(step, in_step=True)
+
         def learn(step: int, groups: list[Group]) -> tuple[Metrics, Metrics]:
             per_token, judged = advantages(step, groups)
-            return judged, _update(trainer, step, sampled_segments(groups), per_token, config)
+            observe(groups, per_token)
+            graded = unequal(grade(groups, per_token)) if refill else grade(groups, per_token)
+            return judged, update(trainer, step, [episode for group in graded for episode in group], config, reference)
 
         start = checkpoints.resume(read) if checkpoints else Progress()
         in_step, paused = start.in_step, start.paused
@@ -105,16 +115,14 @@ def train_policy(
                 resumed = paused if team.leads else 0
             else:
                 rollouts.top_up()
-            while not all(team.gather([rollouts.play(config.pause_at, _next_safe_point(runner, checkpoints))])):
-                if runner.deterministic:  # as after a restart, whether or not a checkpoint is written
-                    scheduler.pause()
-                    engine.weights_changed(step)
-                offer_checkpoint(step, in_step=True)
+            play(step)
+            while refill and refill.draw(rollouts, step, rank, team):
+                play(step)
             if not (in_step := overlaps and step + 1 < config.steps):
                 scheduler.pause()
                 if not runner.separate:
                     engine.sleep()
-            played, finished = time.perf_counter(), rollouts.take_complete()
+            played, refilled, finished = time.perf_counter(), rollouts.refilled, rollouts.take_complete()
 
             rank(finished)
             groups = list(filter(None, map(scored, finished)))
@@ -139,6 +147,7 @@ def train_policy(
                 | {name: fmean(outcome[name] for outcome in outcomes if name in outcome) for name in names}
                 | {name: sum(own[name] for own in counts) for name in counts[0]}
                 | updated
+                | ({"refilled": refilled} if refill else {})
                 | {"rollout_seconds": played - started, "update_seconds": time.perf_counter() - played}
             )
             offer_checkpoint(step + 1, in_step)
@@ -168,32 +177,3 @@ def _counts(finished: list[Group], scheduler: Scheduler) -> Metrics:
         "sandbox_retries": sum(episode.retries for episode in episodes),
         "paused": sum(episode.begun for episode in scheduler.unfinished),
     }
-
-
-def _update(
-    trainer: Trainer, step: int, sampled: list[Segment], advantages: list[Tensor], config: PolicyConfig
-) -> Metrics:
-    team = trainer.team
-    recent = [segment.since(step - config.max_staleness) for segment in sampled]
-    pairs = [(s, gains[len(gains) - len(s.logprobs) :]) for s, gains in zip(recent, advantages) if s.logprobs]
-    has_gain = [bool(gains.any()) or not config.skip_zero_advantage for _, gains in pairs]
-    # A fresh sample with no advantage has no gradient. It is left out of the work, but not out of the mean.
-    useful = [pair for pair, gain in zip(pairs, has_gain) if gain or pair[0].versions[0] < step]
-    own = sum(s.loss_tokens for s in recent), sum(s.loss_tokens for s in sampled), sum(has_gain)
-    tokens, all_tokens, any_gain = map(sum, zip(*team.gather([own])))
-    chosen = [segment for segment, _ in (useful if any_gain else pairs[: config.samples])]
-    sampler = torch.tensor([logprob for segment in chosen for logprob in segment.logprobs])
-    if any_gain:
-        gains = torch.cat([torch.empty(0), *(gains for _, gains in useful)])
-
-        def loss(logprobs: Tensor, at: slice) -> Tensor:
-            device = logprobs.device
-            return -policy_objective(logprobs, sampler[at].to(device), gains[at].to(device), config.objective)
-
-        current, metrics = trainer.update(step, chosen, loss, tokens, config.temperature)
-    else:  # Muon would scale pure rounding noise up to a full step
-        scores = scoring.score(trainer.model, chosen, config.temperature, config.micro_batch_tokens)
-        current, metrics = torch.cat([torch.empty(0), *scores]), {}
-    fresh = torch.tensor([version == step for segment in chosen for version in segment.versions], dtype=torch.bool)
-    metrics |= divergence(torch.cat(team.gather([(current - sampler)[fresh]])), config.max_divergence, step)
-    return metrics | {"updated": float(any_gain > 0), "loss_tokens": tokens, "stale_tokens": all_tokens - tokens}

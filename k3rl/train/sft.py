@@ -7,10 +7,12 @@ from itertools import count, islice
 from pydantic import Field
 
 from k3rl.data.shelf import shuffled
+from k3rl.data.sources import Data
 from k3rl.model.base import LanguageModel
 from k3rl.seeds import derive
 from k3rl.team import SOLO, Team
 from k3rl.train.checkpoint import Checkpoints, Progress
+from k3rl.train.held_out import HeldOutData
 from k3rl.train.trainer import Metrics, Trainer, TrainerConfig
 from k3rl.trajectory import Segment
 
@@ -18,6 +20,8 @@ from k3rl.trajectory import Segment
 class SftConfig(TrainerConfig):
     steps: int = Field(default=100, ge=0)
     batch_tokens: int = Field(default=2048, ge=1)
+    data: Data | None = None  # the user's conversations, beside any that are synthesised
+    eval: HeldOutData = HeldOutData()
 
 
 def _batches(data: Sequence[Segment], tokens: int, seed: int, drawn: int) -> Iterator[list[Segment]]:

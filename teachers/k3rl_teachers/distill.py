@@ -1,13 +1,13 @@
 """Multi-teacher on-policy distillation: the student samples, and the matching expert grades each token."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import cycle, product
 
 import torch
 from pydantic import Field
 from torch import Tensor
 
-from k3rl.chat import EFFORTS
+from k3rl.chat import EFFORTS, Effort
 from k3rl.model.base import LanguageModel
 from k3rl.rollout import Episode, Group, Runner
 from k3rl.seeds import derive
@@ -15,8 +15,10 @@ from k3rl.team import SOLO, Team
 from k3rl.train import scoring
 from k3rl.train.checkpoint import Checkpoints
 from k3rl.train.policy import PolicyConfig, sampled_segments, train_policy
+from k3rl.train.recorder import Observer
 from k3rl.train.trainer import Metrics
 from k3rl.trajectory import Segment
+from k3rl_teachers.draws import Draws
 from k3rl_teachers.pool import Teachers
 
 
@@ -24,6 +26,7 @@ class DistillConfig(PolicyConfig):
     problems: int = Field(default=36, ge=1)
     samples: int = Field(default=1, ge=1)
     reward_clip: float = Field(default=10.0, gt=0)  # R_max
+    teachers: dict[str, str] = Field(default_factory=dict)  # the user's own, by DOMAIN or DOMAIN/EFFORT
 
 
 def distillation_reward(teacher: Tensor, student: Tensor, limit: float) -> Tensor:
@@ -31,10 +34,10 @@ def distillation_reward(teacher: Tensor, student: Tensor, limit: float) -> Tenso
     return (teacher - student).detach().clamp(-limit, limit)
 
 
-def problems(runner: Runner, seed: int) -> Iterator[Episode]:
+def problems(runner: Runner, cells: Sequence[tuple[str, Effort]], seed: int) -> Iterator[Episode]:
     """Prompts without end, visiting the teachers in turn so that each step hears them about equally."""
     streams = {name: env.training_stream(derive("distill", seed, name)) for name, env in runner.environments.items()}
-    for domain, effort in cycle(product(streams, EFFORTS)):
+    for domain, effort in cycle(cells):
         yield Episode(domain, next(streams[domain]), effort)
 
 
@@ -46,12 +49,15 @@ def train_student(
     seed: int,
     team: Team = SOLO,
     checkpoints: Checkpoints | None = None,
+    cells: Sequence[tuple[str, Effort]] = (),
+    observe: Observer = lambda groups, advantages: None,
 ) -> Iterator[Metrics]:
-    planned = enumerate(problems(runner, seed))
+    """`cells` are the domains and efforts that have a teacher; by default, all."""
+    cells = cells or list(product(runner.environments, EFFORTS))
+    planned = Draws(problems(runner, cells, seed))
 
     def problem(n: int) -> Group:
-        number, p = next(entry for entry in planned if entry[0] >= n)
-        assert number == n, "problems are drawn in rising order"
+        p = planned[n]
         return [
             Episode(p.domain, p.task, p.effort, derive("distill", seed, n, k), derive(seed, n))
             for k in range(config.samples)
@@ -59,7 +65,7 @@ def train_student(
 
     def advantages(step: int, groups: list[Group]) -> tuple[list[Tensor], Metrics]:
         # On a parallel model scoring is a collective, so a member with no groups makes the same calls.
-        work: dict[str, list[Segment]] = {f"{d}/{e}": [] for d in runner.environments for e in EFFORTS}
+        work: dict[str, list[Segment]] = {f"{d}/{e}": [] for d, e in cells}
         for group in groups:
             work[f"{group[0].domain}/{group[0].effort}"] += sampled_segments([group])
         # The reward is about the student as it is now, which is the sampler only for this step's tokens.
@@ -74,4 +80,6 @@ def train_student(
         return per_token, {"reverse_kl": -torch.cat(per_token).mean().item() if per_token else 0.0}
 
     # The verifier has no say in distillation, so it is not run.
-    return train_policy(model, runner, problem, advantages, config, team, verify=False, checkpoints=checkpoints)
+    return train_policy(
+        model, runner, problem, advantages, config, team, verify=False, checkpoints=checkpoints, observe=observe
+    )

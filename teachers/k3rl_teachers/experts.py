@@ -15,7 +15,7 @@ from pydantic import Field, model_validator
 from torch import Tensor
 
 from k3rl.chat import EFFORTS, Effort
-from k3rl.env import Environment
+from k3rl.env import Environment, Task
 from k3rl.errors import BadReward, Outage
 from k3rl.model.base import LanguageModel
 from k3rl.rollout import Ending, Episode, Group, Runner, watchdog
@@ -26,8 +26,12 @@ from k3rl.team import SOLO, Team
 from k3rl.train.checkpoint import Checkpoints
 from k3rl.train.objective import group_advantages
 from k3rl.train.policy import PolicyConfig, sampled_segments, train_policy
+from k3rl.train.recorder import Observer
+from k3rl.train.refill import Refill
 from k3rl.train.trainer import Metrics
+from k3rl.train.updates import Reference
 from k3rl_teachers.budgets import Budgeted, annealed_multiplier, budgeted_reward, tokens_spent
+from k3rl_teachers.draws import Draws
 
 _log = logging.getLogger(__name__)
 
@@ -48,11 +52,20 @@ class RlConfig(PolicyConfig):
     samples: int = Field(default=8, ge=2)
     multipliers: Multipliers = Multipliers()
     anneal: float = Field(default=0.3, ge=0, le=1)  # the share of an expert's steps over which its budget shrinks
+    refill: int = Field(default=0, ge=0)  # a step replaces all-equal groups, up to this many times `problems`
+    kl: float = Field(default=0, ge=0)  # the weight of the KL from the reference
+    reference: str | None = None  # by default, the model that RL starts from
+
+    @model_validator(mode="after")
+    def _uses_its_reference(self) -> Self:
+        if self.reference and not self.kl:
+            raise ValueError("has a reference but no kl. Give its weight, such as rl.kl=0.01")
+        return self
 
 
-def previous_effort(effort: Effort) -> Effort | None:
-    """The expert that this one starts from. The max expert starts from the SFT model."""
-    return None if effort == EFFORTS[0] else EFFORTS[EFFORTS.index(effort) - 1]
+def previous_effort(effort: Effort, efforts: Sequence[Effort]) -> Effort | None:
+    """The expert that this one starts from. The first starts from the SFT model."""
+    return None if effort == efforts[0] else efforts[efforts.index(effort) - 1]
 
 
 @lru_cache(maxsize=2)
@@ -65,17 +78,34 @@ class Expert:
     domain: str
     effort: Effort
     environment: Environment
-    pool: Sequence[Budgeted]
+    pool: Sequence[Budgeted] | None  # without one there is no budget, and any training task may be drawn
     config: RlConfig
     seed: int
+    efforts: Sequence[Effort] = EFFORTS  # of the domain's experts
     _losses: Losses = field(default_factory=Losses)  # of `rank`
 
     def train(
-        self, model: LanguageModel, runner: Runner, checkpoints: Checkpoints | None = None, team: Team = SOLO
+        self,
+        model: LanguageModel,
+        runner: Runner,
+        checkpoints: Checkpoints | None = None,
+        team: Team = SOLO,
+        observe: Observer = lambda groups, advantages: None,
+        reference: Reference | None = None,
     ) -> Iterator[Metrics]:
-        warned, rank = not team.leads, partial(self.rank, seconds=runner.config.reward_seconds)
+        config, warned = self.config, not team.leads
         for metrics in train_policy(
-            model, runner, self.problem, self.advantages, self.config, team, checkpoints=checkpoints, rank=rank
+            model,
+            runner,
+            self.problem,
+            self.advantages,
+            config,
+            team,
+            checkpoints=checkpoints,
+            rank=partial(self.rank, seconds=runner.config.reward_seconds),
+            observe=observe,
+            refill=Refill(self.rewards, config.refill * config.problems) if config.refill else None,
+            reference=reference,
         ):
             if metrics.get("over_budget", 0) > 0.95 and not warned:
                 warned = True
@@ -87,31 +117,45 @@ class Expert:
             yield metrics
 
     def problem(self, n: int) -> Group:
-        """The nth of an endless run of shuffled epochs over the pool."""
-        seed, (epoch, place) = derive("rl", self.seed, self.domain, self.effort), divmod(n, len(self.pool))
-        task = self.pool[_shuffled(len(self.pool), derive(seed, epoch))[place]].task
+        """The nth of an endless run of shuffled epochs."""
+        seed = derive("rl", self.seed, self.domain, self.effort)
+        if self.pool:
+            epoch, place = divmod(n, len(self.pool))
+            task = self.pool[_shuffled(len(self.pool), derive(seed, epoch))[place]].task
+        else:
+            task = self._tasks[n]
         return [
             Episode(self.domain, task, self.effort, derive(seed, n, k), derive(seed, n))
             for k in range(self.config.samples)
         ]
 
     def multiplier(self, step: int) -> float:
-        start, end = (getattr(self.config.multipliers, e) for e in (previous_effort(self.effort) or "max", self.effort))
+        before = previous_effort(self.effort, self.efforts) or "max"
+        start, end = (getattr(self.config.multipliers, effort) for effort in (before, self.effort))
         return annealed_multiplier(step, self.config.steps, start, end, self.config.anneal)
+
+    @property
+    def settled(self) -> float:
+        """The steps after which the budget shrinks no more."""
+        return self.config.anneal * self.config.steps if self.pool and self.effort != "max" else 0
+
+    @cached_property
+    def _tasks(self) -> Draws[Task]:
+        return Draws(self.environment.training_stream(derive("rl", self.seed, self.domain, self.effort)))
 
     @cached_property
     def _budgets(self) -> dict[str, Budgeted]:
-        return {problem.task.id: problem for problem in self.pool}
+        return {problem.task.id: problem for problem in self.pool or ()}
 
     def rank(self, groups: list[Group], seconds: float = REWARD_SECONDS) -> None:
-        """Let the environment compare each group's answers. Those that it gives no reward are lost."""
+        """Let the environment compare each group's answers, once. Those that it gives no reward are lost."""
 
         async def rank_one(answered: Group) -> None:
             task, attempts = answered[0].task, [episode.attempt() for episode in answered]
             environment = self.environment.for_task(task)
             try:
                 async with rewarding(name := f"{type(environment).__name__}.rank", seconds):
-                    given = await environment.rank(task, attempts, self._budgets[task.id].usual)
+                    given = await environment.rank(task, attempts, self._budgets[task.id].usual if self.pool else 0)
                     rewards = [None if reward is None else float(reward) for reward in given]
                 if len(rewards) != len(answered) or not all(r is None or math.isfinite(r) for r in rewards):
                     raise BadReward(f"{name} gave {rewards} for {len(answered)} attempts.")
@@ -125,12 +169,14 @@ class Expert:
                     self._losses.note(episode)
 
         async def rank_all() -> None:
-            answered = ([episode for episode in group if episode.ending is Ending.ANSWERED] for group in groups)
+            answered = ([e for e in group if e.ending is Ending.ANSWERED and e.ranked is None] for group in groups)
             await asyncio.gather(*map(rank_one, filter(None, answered)))
 
         watchdog.run(rank_all())
 
     def rewards(self, step: int, group: Group) -> list[float]:
+        if not self.pool:
+            return [episode.reward for episode in group]
         base = self._budgets[group[0].task.id].base
         spent = [tokens_spent(episode, self.environment) for episode in group]
         return [budgeted_reward(e.reward, n, base, self.multiplier(step)) for e, n in zip(group, spent)]
@@ -142,12 +188,9 @@ class Expert:
         per_token = [
             torch.full((segment.loss_tokens,), advantage)
             for group, group_rewards in zip(groups, rewards)
-            for episode, advantage in zip(group, group_advantages(group_rewards))
+            for episode, advantage in zip(group, group_advantages(group_rewards, self.config.objective.variant.scale))
             for segment in sampled_segments([[episode]])
         ]
         flat = [(r, e.reward) for group, given in zip(groups, rewards) for e, r in zip(group, given)]
-        return per_token, {
-            "reward": fmean(reward for reward, _ in flat),
-            "over_budget": fmean(reward != score for reward, score in flat),
-            "multiplier": self.multiplier(step),
-        }
+        budget = {"over_budget": fmean(reward != score for reward, score in flat), "multiplier": self.multiplier(step)}
+        return per_token, {"reward": fmean(reward for reward, _ in flat)} | (budget if self.pool else {})

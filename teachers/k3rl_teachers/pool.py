@@ -1,5 +1,6 @@
 """The teachers: whole models that wait in host memory, or sharded ones that all ranks score together."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -10,7 +11,8 @@ from torch import Tensor
 
 from k3rl.engine.scoring import score_with_adapters
 from k3rl.model.base import LanguageModel
-from k3rl.model.locate import adapter_base
+from k3rl.model.locate import adapter_base, locate
+from k3rl.model.store import has_adapter
 from k3rl.train import scoring
 from k3rl.trajectory import Segment
 
@@ -44,12 +46,13 @@ class TeacherPool:
     ) -> None:
         """With `stays` the device is the pool's own, so a lone model need not leave it."""
         self._device, self._stays = device, stays
-        self._models: dict[str | Path, tuple[LanguageModel, list[str]]] = {}
+        self._models: dict[tuple[str | Path, bool], tuple[LanguageModel, list[str]]] = {}
         self._adapters: dict[str, str] = {}
         for number, (name, folder) in enumerate(folders.items()):
             base = adapter_base(folder)
             source = base.resolve() if isinstance(base, Path) else base or folder
-            model, names = self._models[source] = self._models.get(source) or (load(source), [])
+            key = source, bool(base)  # a base that teaches too must stay without adapters
+            model, names = self._models[key] = self._models.get(key) or (load(source), [])
             names.append(name)
             if base:
                 from k3rl.model import lora
@@ -78,10 +81,16 @@ class TeacherPool:
         return scores
 
 
-class ShardedTeachers:
-    """For models too large for one rank. Every member of the team makes the same calls.
+def shares_base(student: LanguageModel, folder: Path) -> bool:
+    """Whether `folder` holds the frozen base of the student's adapter, or another adapter of that base."""
+    base = locate(adapter_base(folder) or folder).resolve()
+    return has_adapter(student) and student.folder is not None and student.folder.resolve() == base
 
-    Adapters go onto the student's own frozen base, so they need no second one. `load` shards any other teacher.
+
+class ShardedTeachers:
+    """Teachers that all ranks score together, as one too large for a rank needs. Every member makes the same calls.
+
+    Those that share the student's own frozen base need no second one. `load` shards any other.
     """
 
     def __init__(
@@ -89,11 +98,12 @@ class ShardedTeachers:
     ) -> None:
         from k3rl.model import lora
 
-        self._student, self._select = student, lora.select_adapter
-        self._models = {name: load(folder) for name, folder in folders.items() if not adapter_base(folder)}
+        self._student, self._select, load = student, lora.select_adapter, functools.cache(load)
+        self._models = {name: load(folder) for name, folder in folders.items() if not shares_base(student, folder)}
         self._adapters = {name: f"teacher{n}" for n, name in enumerate(folders) if name not in self._models}
         for name, adapter in self._adapters.items():
-            lora.load_adapter(student, folders[name], adapter)
+            if adapter_base(folders[name]):  # otherwise no layer knows the name, which leaves the bare base
+                lora.load_adapter(student, folders[name], adapter)
         self._select(student, "default")
 
     def score(self, work: Work, temperature: float, limit: int) -> Scores:

@@ -142,7 +142,7 @@ class OneToken:
             10 + len(conversation.effort) + (conversation.effort == "low") * 2,
         ]
 
-    def parse(self, tokens):
+    def parse(self, tokens, tools=()):
         return k3rl.chat.Reply(Message("assistant", "yes" if tokens[0] < 16 else "no"), 0)
 
 

@@ -6,7 +6,7 @@ import math
 import random
 import time
 from collections.abc import Iterator, Sequence
-from typing import cast
+from typing import Any, cast
 
 import torch
 
@@ -43,7 +43,7 @@ class RandomChat:
     def follow_up(self, messages: Sequence[Message]) -> list[int]:
         return random.Random(messages[0].content).choices(range(VOCABULARY), k=self._result_tokens)
 
-    def parse(self, tokens: Sequence[int]) -> Reply:
+    def parse(self, tokens: Sequence[int], tools: Sequence[Any] = ()) -> Reply:
         return Reply(Message("assistant", f"{list(tokens)}\n"), 0)
 
 

@@ -39,7 +39,7 @@ class Chat:
     def follow_up(self, messages):
         return [int(messages[0].content) % 64]
 
-    def parse(self, tokens):
+    def parse(self, tokens, tools=()):
         return Reply(Message("assistant", str(sum(tokens))), len(tokens))
 
 

@@ -1,0 +1,109 @@
+"""Evaluation between a job's steps, and the choice of its best checkpoint."""
+
+import logging
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from statistics import fmean
+from typing import Self
+
+from pydantic import Field, model_validator
+
+from k3rl.chat import Effort
+from k3rl.data.sources import Data
+from k3rl.evaluation import held_out_episodes
+from k3rl.model.base import LanguageModel
+from k3rl.rollout import Runner, scored
+from k3rl.seeds import derive
+from k3rl.settings import Settings
+from k3rl.team import Team
+from k3rl.train import scoring
+from k3rl.train.checkpoint import Checkpoints
+from k3rl.train.trainer import Metrics
+from k3rl.trajectory import Segment
+
+_log = logging.getLogger(__name__)
+_PREFIX = "eval/"
+#: From the steps finished to the model's figures, which hold `reward` or `loss`. Every member gets the same.
+Measure = Callable[[int], Metrics]
+
+
+class HeldOutConfig(Settings):
+    every: int = Field(default=0, ge=0)  # steps; 0 is never
+    keep_best: bool = False  # whether the job's model is its best evaluated one, instead of its last
+
+    @model_validator(mode="after")
+    def _has_a_choice(self) -> Self:
+        if self.keep_best and not self.every:
+            raise ValueError("keep_best needs every, the number of steps between evaluations")
+        return self
+
+
+class HeldOutTasks(HeldOutConfig):
+    tasks: int = Field(default=64, ge=1)  # in each of the job's cells
+
+
+class HeldOutData(HeldOutConfig):
+    data: Data | None = None
+
+    @model_validator(mode="after")
+    def _has_data(self) -> Self:
+        if self.every and not self.data:
+            raise ValueError("every needs data, a file of held-out conversations")
+        return self
+
+
+def loss_on(model: LanguageModel, data: Sequence[Segment], limit: int, team: Team) -> Measure:
+    def measure(step: int) -> Metrics:
+        scores = scoring.score(model, team.share(data), 1.0, limit)
+        own = -sum(score.double().sum().item() for score in scores), sum(map(len, scores))
+        nats, tokens = map(sum, zip(*team.gather([own])))
+        return {"loss": nats / tokens}
+
+    return measure
+
+
+def success_on(
+    runner: Runner, cells: Sequence[tuple[str, Effort]], tasks: int, temperature: float, seed: int, team: Team
+) -> Measure:
+    """The same tasks each time. Their seed is not the final evaluation's, which a choice among them would flatter."""
+
+    def measure(step: int) -> Metrics:
+        own = derive("during training", seed)
+        drawn = [e for d, effort in cells for e in held_out_episodes(runner.environments[d], d, effort, tasks, own)]
+        runner.play(episodes := team.share(drawn), temperature)
+        if runner.deterministic:  # as after a restart, the engine remembers nothing of them
+            runner.engine.weights_changed(step)
+        if not (rows := team.gather([(e.success, e.score, e.trajectory.generated_tokens) for e in scored(episodes)])):
+            _log.warning("Every held-out episode after step %d was lost, so it has no evaluation.", step)
+        return dict(zip(("success", "reward", "mean_tokens"), map(fmean, zip(*rows))))
+
+    return measure
+
+
+def evaluating(
+    steps: Iterable[Metrics],
+    total: int,
+    config: HeldOutConfig,
+    measure: Measure,
+    checkpoints: Checkpoints,
+    earliest: float = 0,
+) -> Iterator[Metrics]:
+    """`steps`, with the figures of every `config.every`th and the last. None before `earliest` can be the best.
+
+    A step is yielded before its checkpoint is written, so the checkpoint holds what is decided here.
+    """
+    for metrics in steps:
+        if (step := int(metrics["step"])) == total or (config.every and step % config.every == 0):
+            started, figures = time.perf_counter(), measure(step)
+            if config.keep_best and figures and step >= earliest:
+                checkpoints.contend(step, figures["reward"] if "reward" in figures else -figures["loss"])
+            metrics = metrics | {_PREFIX + name: value for name, value in figures.items()}
+            metrics["eval_seconds"] = time.perf_counter() - started
+        yield metrics
+
+
+def figures_at(step: int, rows: Iterable[Metrics]) -> Metrics:
+    """What `evaluating` added to the row of `step`, if anything."""
+    row = next((row for row in rows if row["step"] == step), {})
+    figures = {name.removeprefix(_PREFIX): value for name, value in row.items() if name.startswith(_PREFIX)}
+    return figures and {"step": step} | figures

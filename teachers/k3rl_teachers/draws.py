@@ -1,0 +1,16 @@
+"""Problems by number from an endless stream, of which each member of a team wants only some."""
+
+from collections.abc import Iterator
+from typing import Generic, TypeVar
+
+T = TypeVar("T")
+
+
+class Draws(Generic[T]):
+    def __init__(self, stream: Iterator[T]) -> None:
+        self._numbered = enumerate(stream)
+
+    def __getitem__(self, n: int) -> T:
+        number, item = next(entry for entry in self._numbered if entry[0] >= n)
+        assert number == n, "problems are drawn in rising order"
+        return item
