@@ -5,11 +5,10 @@ import os
 import random
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractAsyncContextManager, nullcontext
-from pathlib import Path
 
 from pydantic import Field
 
-from k3rl.chat import EFFORTS, Message
+from k3rl.chat import EFFORTS, Effort, Message
 from k3rl.env import Environment
 from k3rl.rollout import Ending, Episode, RolloutConfig
 from k3rl.rollout.failures import FAILURES, Losses, goes_again, rewarding
@@ -20,13 +19,14 @@ from k3rl_sandbox import SandboxDied, Sandboxes
 
 
 class SynthesisConfig(Settings):
-    tasks: int = Field(default=1000, ge=1)  # of a domain, times its weight
-    extra_path: Path | None = None  # more conversations, such as those of `k3rl collect`
+    tasks: int = Field(default=1000, ge=0)  # of a domain, times its weight
 
 
-def plan_episodes(environment: Environment, domain: str, count: int, seed: int) -> Iterator[Episode]:
+def plan_episodes(
+    environment: Environment, domain: str, count: int, seed: int, efforts: Sequence[Effort] = EFFORTS
+) -> Iterator[Episode]:
     for n, task in zip(range(count), environment.training_stream(derive("synth", seed, domain))):
-        yield Episode(domain, task, EFFORTS[n % 3], own := derive("synth", seed, domain, n), own)
+        yield Episode(domain, task, efforts[n % len(efforts)], own := derive("synth", seed, domain, n), own)
 
 
 async def play_turns(

@@ -51,13 +51,15 @@ def try_render(chat: ChatFormat, conversation: Conversation, place: object, left
         return None
 
 
-def render_all(chat: ChatFormat, conversations: Iterable[Conversation], context: int) -> tuple[Shelf[Segment], LeftOut]:
-    """SFT's data, on disk. No conversation is ever cut."""
+def render_all(
+    chat: ChatFormat, conversations: Iterable[tuple[object, Conversation]], context: int
+) -> tuple[Shelf[Segment], LeftOut]:
+    """SFT's data, on disk, from conversations that each follow their place. None is ever cut."""
     left_out = LeftOut()
 
     def segments() -> Iterator[Segment]:
-        for number, conversation in enumerate(conversations, 1):
-            if segment := try_render(chat, conversation, place := f"conversation {number}", left_out):
+        for place, conversation in conversations:
+            if segment := try_render(chat, conversation, place, left_out):
                 if len(segment.tokens) <= context:
                     yield segment
                 else:

@@ -28,9 +28,9 @@ from k3rl.process import tune_process
 from k3rl.team import Team
 from k3rl_pipelines import preflight
 from k3rl_pipelines.jobs import Result, Worker
-from k3rl_pipelines.recipe import Recipe
+from k3rl_pipelines.recipe import TRAINING, Recipe
 from k3rl_pipelines.rundir import RunDirectory
-from k3rl_pipelines.stages import Job
+from k3rl_pipelines.stages import Job, all_jobs
 from k3rl_sandbox import SandboxError, SandboxUnavailable
 from k3rl_sandbox.pool import Call, OwnPools, places
 
@@ -85,8 +85,9 @@ def check_machine(recipe: Recipe, sandboxed: list[Environment]) -> None:
     k3 = recipe.model.k3
     if recipe.model.path:
         k3 = release.read_config(folder / "config.json")[0] if is_k3(folder := locate_base(recipe.model.path)) else None
-    for ranks in recipe.placement.workers, recipe.placement.expert_workers:
-        check_layout(recipe.parallel, ranks, k3)
+    for job in all_jobs(recipe):
+        if job.stage in TRAINING:
+            check_layout(recipe.parallel, recipe.placement.workers if job.team else recipe.placement.expert_workers, k3)
 
 
 def prepare_process(recipe: Recipe) -> None:

@@ -16,7 +16,17 @@ from k3rl_pipelines.stages import STAGES, all_jobs, folders_shaped_by
 _log = logging.getLogger(__name__)
 _STEP_COUNTS = ("sft.steps", "rl.steps", "distill.steps")
 _GO_ON = ("checkpoints", "metrics.jsonl", "samples")  # what a reopened job keeps
+_NAMED = ("domains.", "model.", "distill.teachers.")
 CODE = "code."  # the prefix of the digests of users' Python files
+
+
+def changed_keys(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
+    """A key that only `now` has is new in this release, unless the user chose its name or its section was null."""
+
+    def is_new(key: str) -> bool:
+        return key not in before and not key.startswith(_NAMED) and key.rpartition(".")[0] not in before
+
+    return [key for key in sorted(before.keys() | now.keys()) if before.get(key) != now.get(key) and not is_new(key)]
 
 
 def raised_stages(run: Path, before: dict[str, Any], now: dict[str, Any], worked: Collection[str]) -> list[str]:
@@ -29,10 +39,8 @@ def raised_stages(run: Path, before: dict[str, Any], now: dict[str, Any], worked
             stages.append(stage)
             left -= set(later)
     changes, stale = [], set()
-    for key in sorted((before.keys() | now.keys()) - set(raised)):
-        # A key that only one side has is new in this release, unless it belongs to a domain or a section.
-        is_new = key not in before and not key.startswith(("domains.", "model."))
-        if before.get(key) != now.get(key) and not is_new and (hit := left.intersection(folders_shaped_by(key))):
+    for key in changed_keys(before, now):
+        if key not in raised and (hit := left.intersection(folders_shaped_by(key))):
             changes.append(f"  {key}: {before.get(key)} -> {now.get(key)}")
             stale |= hit
     if changes:
@@ -55,7 +63,7 @@ def code_was_edited(before: dict[str, Any], now: dict[str, Any]) -> bool:
     return bool(edited)
 
 
-def _link(source: str, target: str) -> None:
+def link(source: str, target: str) -> None:
     try:
         os.link(source, target)
     except OSError:
@@ -84,8 +92,8 @@ def reopen(run: Path, stage: str, recipe: Recipe) -> None:
     for metrics in filter(Path.exists, (job / "metrics.jsonl" for job in jobs)):
         shutil.copy(metrics, aside / metrics.relative_to(run))
     if aside.exists():
-        if recipe.model.lora and stage != "sft":  # they name their base by a relative path
-            shutil.copytree(run / "sft/model", aside / "sft/model", copy_function=_link)
+        if recipe.model.lora and "sft" in recipe.stages and stage != "sft":  # they name their base by a relative path
+            shutil.copytree(run / "sft/model", aside / "sft/model", copy_function=link)
         _log.warning("%s goes on for more steps. What was made from the shorter %s is now in %s.", stage, stage, aside)
 
 

@@ -18,6 +18,7 @@ from k3rl_pipelines import (
     cli_env,
     cli_eval,
     cli_export,
+    cli_recipe,
     cli_rollouts,
     cli_sandbox,
     cli_serve,
@@ -60,7 +61,8 @@ def run(
     from k3rl_pipelines.rundir import RunDirectory
     from k3rl_pipelines.stages import chosen_stages
 
-    stages, settings = chosen_stages(until, only), load_recipe(recipe, overrides or [])
+    settings = load_recipe(recipe, overrides or [])
+    stages = chosen_stages(settings, until, only)
     out = out or f"runs/{Path(recipe).stem}"
     folder = working_folder(out, settings.placement)
     if plan:
@@ -74,6 +76,11 @@ def run(
         return
     if report["eval"]["sft"]:
         Console().print(results_table(report))
+    for job, figures in report["held_out"].items():
+        print(
+            f"{job} is the model of step {figures.pop('step')}. Held out:",
+            ", ".join(f"{k} {v:.4g}" for k, v in figures.items()),
+        )
     for label, name in ("Report", "report.json"), ("Plots", "plots"), ("Model", "export"):
         if (folder / name).exists():
             print(f"{label + ':':<8}{folder / name}")
@@ -105,6 +112,8 @@ def bench(name: Benchmark, as_json: Json = False) -> None:
     print(json.dumps(result) if as_json else text)
 
 
+app.command()(cli_recipe.init)
+app.command()(cli_recipe.schema)
 app.command()(cli_watch.status)
 app.command()(cli_watch.view)
 app.command("eval")(cli_eval.evaluate)

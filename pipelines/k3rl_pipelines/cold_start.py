@@ -4,42 +4,58 @@ import functools
 import logging
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from k3rl import synthesis
-from k3rl.chat import ChatFormat, Conversation, load_chat, render
-from k3rl.data.conversations import read_conversations
+from k3rl.chat import EFFORTS, ChatFormat, Conversation, load_chat
+from k3rl.data.conversations import SFT_LAYOUTS
+from k3rl.data.layouts import examples
+from k3rl.data.rendered import REASONS, render_all
 from k3rl.data.shelf import Shelf
-from k3rl.errors import RunError
+from k3rl.data.sources import Data
+from k3rl.errors import InputError, RunError
 from k3rl.files import read_lines, remove, write_lines
 from k3rl.model.store import save_model
 from k3rl.rollout import Episode
 from k3rl.rollout.ledger import Ledger, Play, play_with
+from k3rl.team import Team
 from k3rl.trajectory import Segment
 from k3rl_pipelines.recipe import Recipe
 from k3rl_pipelines.rundir import RunDirectory
+from k3rl_pipelines.stages import all_jobs
 from k3rl_pipelines.workbench import Workbench
 
 _log = logging.getLogger(__name__)
 
 
 def tasks_to_try(recipe: Recipe) -> dict[str, int]:
-    return {name: max(1, round(recipe.synth.tasks * domain.weight)) for name, domain in recipe.domains.items()}
+    tasks = recipe.synth.tasks
+    return {name: max(1, round(tasks * domain.weight)) for name, domain in recipe.domains.items() if tasks}
 
 
 def _file(run: RunDirectory) -> Path:
     return run.path / "synth/conversations.jsonl"
 
 
-def _conversations(run: RunDirectory) -> Iterator[Conversation]:
-    return map(Conversation.from_json, read_lines(_file(run)))
+def placed(data: Data | None) -> Iterator[tuple[object, Conversation]]:
+    """The user's conversations, each after its file and line."""
+    return ((example.place, example.value) for example in (examples(data, SFT_LAYOUTS) if data else ()))
+
+
+def for_sft(recipe: Recipe, run: RunDirectory) -> Iterator[tuple[object, Conversation]]:
+    """Those that were synthesised, and then the user's."""
+    rows = read_lines(_file(run)) if all_jobs(recipe)[0].stage == "synth" else ()
+    made = ((f"{_file(run)}, line {n}", Conversation.from_json(row)) for n, row in enumerate(rows, 1))
+    return chain(made, placed(recipe.sft.data))
 
 
 def synthesize(bench: Workbench, run: RunDirectory, ledger: Ledger) -> dict[str, Any]:
     """Keep the demonstrations that pass. Where there is none, the starting model makes an attempt."""
     recipe, team = bench.recipe, bench.team
     tried, kept = tasks_to_try(recipe), Counter[str]()
+    efforts = [effort for effort in EFFORTS if effort in (*recipe.efforts, "max")]  # budgets are measured at max
 
     @functools.cache
     def by_model(path: str) -> Play:
@@ -55,25 +71,25 @@ def synthesize(bench: Workbench, run: RunDirectory, ledger: Ledger) -> dict[str,
 
     def conversations() -> Iterator[Conversation]:
         for name, count in tried.items():
-            planned = synthesis.plan_episodes(bench.environments[name], name, count, recipe.seed)
+            planned = synthesis.plan_episodes(bench.environments[name], name, count, recipe.seed, efforts)
             for episode in ledger.played(name, planned, functools.partial(play, name)):
                 kept[name] += episode.success
                 yield from (*episode.earlier, episode.conversation) if episode.success else ()
             if team.leads:
                 _check_yield(recipe, name, kept[name], count, ledger)
-        yield from read_conversations(recipe.synth.extra_path) if recipe.synth.extra_path else ()
 
     if team.leads:
         write_lines(_file(run), map(Conversation.to_json, conversations()))
         if recipe.model.path is None:
-            save_model(bench.new_model(_conversations(run)), run.model("synth"), training_state=True)
+            model = bench.new_model(conversation for _, conversation in for_sft(recipe, run))
+            save_model(model, run.model("synth"), training_state=True)
     else:
         deque(conversations(), maxlen=0)
     return {"tried": tried, "kept": kept}
 
 
 def _check_yield(recipe: Recipe, name: str, kept: int, tried: int, ledger: Ledger) -> None:
-    if not (kept or recipe.model.path or recipe.synth.extra_path):
+    if not (kept or recipe.model.path or recipe.sft.data):
         remove(ledger.folder)  # so that the mended environment is tried
         raise RunError(
             f"No demonstration of {name} passed its verifier, and a new model cannot learn without any. "
@@ -83,15 +99,17 @@ def _check_yield(recipe: Recipe, name: str, kept: int, tried: int, ledger: Ledge
         _log.warning("%s: %d of %d solutions passed the verifier.", name, kept, tried)
 
 
-def sft_data(run: RunDirectory, chat: ChatFormat, context: int) -> tuple[Shelf[Segment], int]:
-    """The conversations that fit in `context`, as tokens, and the number that do not."""
-    fits = Counter[bool]()
-
-    def fitting() -> Iterator[Segment]:
-        for conversation in _conversations(run):
-            segment = render(chat, conversation)
-            fits[len(segment.tokens) <= context] += 1
-            if len(segment.tokens) <= context:
-                yield segment
-
-    return Shelf(fitting()), fits[False]
+def tokenized(
+    conversations: Iterator[tuple[object, Conversation]], chat: ChatFormat, context: int, team: Team
+) -> tuple[Shelf[Segment], dict[str, int]]:
+    """Those that can be trained on, and the counts of the others. It is an error if there are only others."""
+    data, left_out = render_all(chat, conversations, context)
+    if left_out.counts.total() and not data:
+        reason = left_out.counts.most_common(1)[0][0]
+        raise InputError(
+            f"No conversation is left for SFT, after those {REASONS[reason]}, such as {left_out.places[reason][0]}. "
+            f"The context is {context} tokens (rollout.max_context). `k3rl data check --model` lists them."
+        )
+    if team.leads:
+        left_out.warn()
+    return data, dict(left_out.counts)

@@ -6,29 +6,34 @@ import logging
 import threading
 import time
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict, replace
+from pathlib import Path
 from typing import Any, cast
 
 from k3rl import evaluation
-from k3rl.chat import EFFORTS, Effort, load_chat
+from k3rl.chat import ChatFormat, Effort, load_chat
 from k3rl.env import Task
 from k3rl.errors import Stopped
 from k3rl.files import explaining_a_full_disk, read_lines, write_lines
 from k3rl.model.base import LanguageModel
+from k3rl.model.locate import adapter_base, locate
 from k3rl.rollout import Episode, Runner
 from k3rl.rollout.ledger import Ledger, play_with
 from k3rl.seeds import derive
 from k3rl.team import SOLO, Team
-from k3rl.train.checkpoint import Checkpoints
-from k3rl.train.sft import train_sft
-from k3rl.train.trainer import Metrics
-from k3rl_pipelines import cold_start
+from k3rl.train import held_out
+from k3rl.train.checkpoint import Checkpoints, progress
+from k3rl.train.policy import PolicyConfig
+from k3rl.train.recorder import Recorder
+from k3rl.train.sft import SftConfig, train_sft
+from k3rl.train.trainer import Metrics, load_weights
+from k3rl_pipelines import cold_start, lineage
 from k3rl_pipelines.export import save_export
 from k3rl_pipelines.recipe import Recipe
 from k3rl_pipelines.rundir import RunDirectory
 from k3rl_pipelines.stages import Job
-from k3rl_pipelines.teachers import open_teachers
+from k3rl_pipelines.teachers import open_reference, open_teachers
 from k3rl_pipelines.workbench import Workbench
 from k3rl_sandbox.pool import Call
 from k3rl_teachers.budgets import Budgeted, budget_episodes, measure_budgets
@@ -42,7 +47,7 @@ Result = dict[str, Any]
 class Worker:
     def __init__(self, recipe: Recipe, run: RunDirectory, pool: Call | None = None) -> None:
         self.recipe, self.run, self.bench = recipe, run, Workbench(recipe, pool)
-        self._team = SOLO
+        self._team, self._start = SOLO, lineage.start(recipe, run)
         self._job, self._stop = "", threading.Event()
 
     def stop(self) -> None:
@@ -76,10 +81,28 @@ class Worker:
         else:
             deque(rows, maxlen=0)
 
-    def _train(self, steps: Iterable[Metrics], total: int) -> Result:
+    def _train(
+        self,
+        model: LanguageModel,
+        steps: Iterable[Metrics],
+        config: SftConfig | PolicyConfig,
+        checkpoints: Checkpoints,
+        measure: held_out.Measure | None,
+        earliest: float = 0,
+    ) -> Result:
+        """Go through the `steps`, and leave `model` with the weights that are the job's result."""
+        if measure:
+            steps = held_out.evaluating(steps, config.steps, config.eval, measure, checkpoints, earliest)
         for metrics in steps:
-            self._record(total, metrics)
-        return {"steps": total}
+            self._record(config.steps, metrics)
+        if best := checkpoints.sound_best():
+            load_weights(model, best)
+        figures = held_out.figures_at(progress(best).step if best else config.steps, self.run.metrics(self._job))
+        return {"steps": config.steps} | ({"held_out": figures} if figures else {})
+
+    def _recorder(self, model: LanguageModel, chat: ChatFormat | None = None) -> Recorder:
+        episodes, folder = self.recipe.tracking.episodes, self.run.samples(self._job)
+        return Recorder(folder, model, chat, episodes, self._team, taught=self._job == "distill")
 
     def _checkpoints(self) -> Checkpoints:
         folder, log = self.run.checkpoints(self._job), self.run.metrics_file(self._job)
@@ -101,25 +124,26 @@ class Worker:
         return cold_start.synthesize(self.bench, self.run, ledger)
 
     def _sft(self) -> Result:
-        recipe, start = self.recipe, self.recipe.model.path or self.run.model("synth")
+        recipe, config, start = self.recipe, self.recipe.sft, self.recipe.model.path or self.run.model("synth")
         # An adapter on random weights would learn little, so a new model's SFT is always in full.
-        model = self.bench.open_to_train(start, adapter=recipe.model.path is not None)
-        context = min(recipe.rollout.max_context, model.context_length)
-        data, too_long = cold_start.sft_data(self.run, load_chat(start), context)
-        if too_long and self._team.leads:
-            _log.warning("%d conversations exceed the context of %d tokens, and are left out.", too_long, context)
+        model, team = self.bench.open_to_train(start, adapter=recipe.model.path is not None), self._team
+        chat, context = load_chat(start), min(recipe.rollout.max_context, model.context_length)
+        data, left_out = cold_start.tokenized(cold_start.for_sft(recipe, self.run), chat, context, team)
+        unseen, _ = cold_start.tokenized(cold_start.placed(config.eval.data), chat, context, team)
         if data:
-            steps = train_sft(model, data, recipe.sft, derive("sft", recipe.seed), self._team, self._checkpoints())
-            result = self._train(steps, recipe.sft.steps)
+            steps = train_sft(model, data, config, derive("sft", recipe.seed), team, checkpoints := self._checkpoints())
+            measure = held_out.loss_on(model, unseen, config.micro_batch_tokens, team) if unseen else None
+            result = self._train(model, self._recorder(model).follow(steps, config.steps), config, checkpoints, measure)
         else:
             _log.warning("There is no verified data, so SFT leaves the model as it is.")
             result = {}
         self.bench.save(model, self.run.model("sft"))
-        return result | {"conversations": len(data), "too_long": too_long}
+        return result | {"conversations": len(data)} | left_out
 
     def _budgets(self, domain: str) -> Result:
-        config, sft, environment = self.recipe.budgets, self.run.model("sft"), self.bench.environments[domain]
-        play = play_with(self.bench.runner(self.bench.open_to_sample(sft), load_chat(sft)), verify=False)
+        config, start, environment = self.recipe.budgets, self._start, self.bench.environments[domain]
+        assert config
+        play = play_with(self.bench.runner(self.bench.open_to_sample(start), load_chat(start)), verify=False)
         episodes = budget_episodes(environment, domain, config, self.recipe.seed)
         played = self._ledger(config.problems * config.samples).played("sft", episodes, play)
         pool = measure_budgets(environment, played)
@@ -127,49 +151,67 @@ class Worker:
         return {}
 
     def expert(self, domain: str, effort: Effort) -> Expert:
-        rows = read_lines(self.run.path / f"budgets/{domain}/problems.jsonl")
-        pool = [Budgeted(Task(**row["task"]), row["base"], row["usual"]) for row in rows]
-        return Expert(domain, effort, self.bench.environments[domain], pool, self.recipe.rl, self.recipe.seed)
+        recipe, rows = self.recipe, read_lines(self.run.path / f"budgets/{domain}/problems.jsonl")
+        pool = [Budgeted(Task(**row["task"]), row["base"], row["usual"]) for row in rows] if recipe.budgets else None
+        return Expert(domain, effort, self.bench.environments[domain], pool, recipe.rl, recipe.seed, recipe.efforts)
 
     def policy(self, job: str) -> tuple[LanguageModel, Runner]:
         """The model that an RL or distillation job starts from, ready to train, and a runner on it."""
         chain, _, effort = job.rpartition("/")
-        before = previous_effort(cast(Effort, effort)) if chain else None
-        model = self.bench.open_to_train(self.run.model(f"{chain}/{before}" if before else "sft"), adapter=True)
-        runner = self.bench.runner(model, load_chat(self.run.model("sft")))
+        before = previous_effort(cast(Effort, effort), self.recipe.efforts) if chain else None
+        model = self.bench.open_to_train(self.run.model(f"{chain}/{before}") if before else self._start, adapter=True)
+        runner = self.bench.runner(model, load_chat(self._start))
         return model, replace(runner, separate=self.recipe.engine.separate)
 
+    def _success(
+        self, runner: Runner, config: PolicyConfig, cells: Sequence[tuple[str, Effort]]
+    ) -> held_out.Measure | None:
+        temperature, seed = self.recipe.eval.temperature, self.recipe.seed
+        measure = held_out.success_on(runner, cells, config.eval.tasks, temperature, seed, self._team)
+        return measure if config.eval.every else None
+
+    def _save_policy(self, model: LanguageModel) -> None:
+        """If the user's model is an adapter, that is what went on training, over its own base."""
+        base = adapter_base(locate(self._start))
+        named = str(base.resolve()) if isinstance(base, Path) else base
+        self.bench.save(model, self.run.model(self._job), named or self._start)
+
     def _rl(self, domain: str, effort: Effort) -> Result:
+        config, expert, checkpoints = self.recipe.rl, self.expert(domain, effort), self._checkpoints()
         model, runner = self.policy(self._job)
-        steps = self.expert(domain, effort).train(model, runner, self._checkpoints(), self._team)
-        result = self._train(steps, self.recipe.rl.steps)
-        self.bench.save(model, self.run.model(self._job), base=self.run.model("sft"))
+        reference = open_reference(self.bench, config.reference or self._start, model) if config.kl else None
+        recorder, measure = self._recorder(model, runner.chat), self._success(runner, config, [(domain, effort)])
+        steps = expert.train(model, runner, checkpoints, self._team, recorder.observe, reference)
+        result = self._train(model, recorder.follow(steps, config.steps), config, checkpoints, measure, expert.settled)
+        self._save_policy(model)
         return result
 
     def _distill(self) -> Result:
-        recipe, bench, sft = self.recipe, self.bench, self.run.model("sft")
-        folders = {f"{d}/{e}": self.run.model(f"rl/{d}/{e}") for d in recipe.domains for e in EFFORTS}
+        recipe, config, checkpoints = self.recipe, self.recipe.distill, self._checkpoints()
         model, runner = self.policy(self._job)
-        with open_teachers(bench, folders, model) as teachers:
-            steps = train_student(model, runner, teachers, recipe.distill, recipe.seed, self._team, self._checkpoints())
-            result = self._train(steps, recipe.distill.steps)
-        bench.save(model, self.run.model("distill"), base=sft)
+        recorder, measure = self._recorder(model, runner.chat), self._success(runner, config, recipe.cells)
+        with open_teachers(self.bench, lineage.teachers(recipe, self.run), model) as teachers:
+            steps = train_student(
+                model, runner, teachers, config, recipe.seed, self._team, checkpoints, recipe.cells, recorder.observe
+            )
+            result = self._train(model, recorder.follow(steps, config.steps), config, checkpoints, measure)
+        self._save_policy(model)
         return result
 
     def _eval(self, who: str, domain: str) -> Result:
-        config, environment = self.recipe.eval, self.bench.environments[domain]
-        cells = {
-            e: evaluation.held_out_episodes(environment, domain, e, config.tasks, self.recipe.seed) for e in EFFORTS
-        }
-        batches = {f"rl/{domain}/{effort}": episodes for effort, episodes in cells.items()}
+        recipe, config, environment = self.recipe, self.recipe.eval, self.bench.environments[domain]
+        efforts, teachers = [e for d, e in recipe.cells if d == domain], lineage.teachers(recipe, self.run)
+        cells = {e: evaluation.held_out_episodes(environment, domain, e, config.tasks, recipe.seed) for e in efforts}
+        batches = [(str(effort), teachers[f"{domain}/{effort}"], episodes) for effort, episodes in cells.items()]
         if who != "experts":
-            batches = {"sft" if who == "sft" else "distill": [e for episodes in cells.values() for e in episodes]}
-        chat, ledger = load_chat(self.run.model("sft")), self._ledger(sum(map(len, cells.values())))
+            path = self._start if who == "sft" else self.run.model("distill")
+            batches = [(who, path, [e for episodes in cells.values() for e in episodes])]
+        chat, ledger = load_chat(self._start), self._ledger(sum(map(len, cells.values())))
         played: list[Episode] = []
-        for job, episodes in batches.items():
+        for name, path, episodes in batches:
             gc.collect()  # a parallel model is a cycle of references, and would stay on its device
-            runner = self.bench.runner(self.bench.open_to_sample(self.run.model(job)), chat)
-            played += ledger.played(job.rpartition("/")[2], episodes, play_with(runner, config.temperature))
+            runner = self.bench.runner(self.bench.open_to_sample(path), chat)
+            played += ledger.played(name, episodes, play_with(runner, config.temperature))
         rows = (
             {"task": e.task.id, "source": e.task.source, "effort": e.effort, "ending": e.ending, "score": e.score}
             | {"text": "\n\n".join(chat.decode(segment.tokens) for segment in e.trajectory.segments)}
@@ -180,6 +222,8 @@ class Worker:
 
     def _export(self) -> Result:
         if self._team.leads or self.recipe.parallel.shard:
-            model = self.bench.open_to_sample(self.run.model("distill"))
-            save_export(model, self.recipe, self.run, "distill", self.run.path / "export")
+            for folder, job in lineage.exports(self.recipe).items():
+                gc.collect()
+                source, out = self.run.model(job), self.run.path / folder
+                save_export(self.bench.open_to_sample(source), self.recipe, self.run, job, out)
         return {}

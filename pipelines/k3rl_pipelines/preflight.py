@@ -10,8 +10,7 @@ from typing import Any
 import torch
 
 from k3rl.chat import load_chat
-from k3rl.data.conversations import read_conversations
-from k3rl.data.qa import read_problems
+from k3rl.data.check import digest
 from k3rl.env import Environment
 from k3rl.errors import InputError
 from k3rl.model.k3 import K3Model, release
@@ -21,21 +20,31 @@ from k3rl_envs.math import Math
 from k3rl_envs.registry import load_source, source_file
 from k3rl_pipelines import digests
 from k3rl_pipelines.changes import CODE
-from k3rl_pipelines.recipe import Recipe
+from k3rl_pipelines.recipe import TRAINING, Recipe
 from k3rl_sandbox import SandboxConfig, Sandboxes, SandboxUnavailable
+from k3rl_teachers.vocabulary import check_vocabulary, tokens_of
 
 _log = logging.getLogger(__name__)
 _OPTION_PATH = re.compile(r"domains\..+\.options\.(?!repos_)(\w+_)?path")
 
 
+def _graders(recipe: Recipe) -> dict[str, str]:
+    """The user's models that score the run's tokens, by their key."""
+    teachers = {f"distill.teachers.{name}": model for name, model in recipe.distill.teachers.items()}
+    return teachers | ({"rl.reference": recipe.rl.reference} if recipe.rl.reference else {})
+
+
 def identity(recipe: Recipe) -> dict[str, Any]:
     """The settings that a resumed run must share. Data and the model count by their content, not their names."""
     settings = recipe.flat()
-    contents = {f"data.{name}": digests.of_rows(read_problems(path)) for name, path in recipe.data if path}
-    if path := recipe.synth.extra_path:
-        contents["synth.extra_path"] = digests.of_rows(c.to_json() for c in read_conversations(path))
+    data = {f"data.{name}": (source, "qa") for name, source in recipe.data}
+    data |= {"sft.data": (recipe.sft.data, "chat"), "sft.eval.data": (recipe.sft.eval.data, "chat")}
+    contents = {key: f"content {digest(source, kind)[:16]}" for key, (source, kind) in data.items() if source}
+    contents |= {key: digests.of_model(model) for key, model in _graders(recipe).items()}
     if recipe.model.path:
         contents["model.path"] = digests.of_model(recipe.model.path)
+    elif recipe.sft.data:  # a new model's tokenizer is trained on it
+        contents["model.tokenizer"] = contents["sft.data"]
     for key, value in settings.items():
         texts = [text for text in (value if isinstance(value, list) else [value]) if isinstance(text, str)]
         for text in texts if key.startswith("domains.") else ():
@@ -44,7 +53,9 @@ def identity(recipe: Recipe) -> dict[str, Any]:
                     contents[f"{CODE}{file}"] = digests.of_path(file)
                 elif _OPTION_PATH.fullmatch(key):
                     contents[key] = digests.of_path(Path(text))
-    return settings | contents
+    sections = ("stages", *(f"{key}." for key in data))
+    settings = {key: value for key, value in settings.items() if not key.startswith(sections)}
+    return settings | contents | {f"stages.{stage}": stage in recipe.stages for stage in TRAINING}
 
 
 def check_sandbox(config: SandboxConfig, environment: Environment | None = None) -> None:
@@ -82,19 +93,33 @@ def check_environments(recipe: Recipe) -> list[Environment]:
             if next(iter(environment.tasks(split, recipe.seed)), None) is None:  # type: ignore[arg-type]
                 raise InputError(f"{key}: {source.env} has no {words} tasks.")
     if (recipe.data.train or recipe.data.eval) and all(source.env != "math" for source in sources.values()):
-        raise InputError("No domain of this recipe reads data.train or data.eval. Use the math recipe for them.")
+        raise InputError(
+            "No domain of this recipe reads data.train or data.eval. Use the math recipe for them, "
+            "or give conversations as sft.data."
+        )
     return sandboxed
 
 
+def check_teachers(recipe: Recipe) -> None:
+    """It needs only their tokenizers, so it comes before any weights are fetched."""
+    if recipe.model.path and (graders := _graders(recipe)):
+        student = tokens_of(recipe.model.path)
+        for model, key in {model: key for key, model in graders.items()}.items():
+            try:
+                check_vocabulary(model, student)
+            except InputError as error:
+                raise InputError(f"{key}: {error}") from None
+
+
 def check_model(recipe: Recipe) -> None:
-    """Downloads the model if need be, so that the workers do not race to."""
+    """Downloads the models if need be, so that the workers do not race to."""
     if recipe.model.path is None:
         assert recipe.model.k3
         with torch.device("meta"):
             K3Model(recipe.model.k3).set_qat(recipe.model.qat)
         return
-    folder = locate_base(recipe.model.path)
-    if is_k3(folder):
-        release.read_config(folder / "config.json")
-    Shards(folder)
-    load_chat(folder)
+    for folder in map(locate_base, dict.fromkeys([recipe.model.path, *_graders(recipe).values()])):
+        if is_k3(folder):
+            release.read_config(folder / "config.json")
+        Shards(folder)
+    load_chat(recipe.model.path)

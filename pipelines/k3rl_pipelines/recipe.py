@@ -5,9 +5,11 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple, Self
 
 import torch
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, ValidationInfo, field_validator, model_validator
 
+from k3rl.chat import EFFORTS, Effort
 from k3rl.engine import EngineConfig
+from k3rl.errors import suggest
 from k3rl.evaluation import EvalConfig
 from k3rl.model.k3 import K3Config
 from k3rl.parallel.config import ParallelConfig
@@ -22,6 +24,9 @@ from k3rl_sandbox import SandboxConfig
 from k3rl_teachers.budgets import BudgetConfig
 from k3rl_teachers.distill import DistillConfig
 from k3rl_teachers.experts import RlConfig
+
+Training = Literal["sft", "rl", "distill"]
+TRAINING: tuple[Training, ...] = ("sft", "rl", "distill")
 
 
 class LoraConfig(Settings):
@@ -91,17 +96,20 @@ class Hardware(NamedTuple):
 
 
 class Recipe(Settings):
+    stages: tuple[Training, ...] = TRAINING
+    efforts: tuple[Effort, ...] = EFFORTS
+    branch: str | None = None  # another run's checkpoint to go on from
     seed: int = 0
     deterministic: bool = False
     model: ModelConfig
     data: DataConfig = DataConfig()
-    domains: dict[Name, DomainConfig] = Field(min_length=1)
+    domains: dict[Name, DomainConfig] = Field(default_factory=dict)
     sandbox: SandboxConfig = SandboxConfig()
     rollout: RolloutConfig = RolloutConfig()
     engine: EngineConfig = EngineConfig()
     synth: SynthesisConfig = SynthesisConfig()
     sft: SftConfig = SftConfig()
-    budgets: BudgetConfig = BudgetConfig()
+    budgets: BudgetConfig | None = BudgetConfig()
     rl: RlConfig = RlConfig()
     distill: DistillConfig = DistillConfig()
     eval: EvalConfig = EvalConfig()
@@ -110,6 +118,57 @@ class Recipe(Settings):
     parallel: ParallelConfig = ParallelConfig()
     ray: RayConfig = RayConfig()
     tracking: TrackingConfig = TrackingConfig()
+
+    @field_validator("stages", "efforts", mode="before")
+    @classmethod
+    def _in_order(cls, given: Any, info: ValidationInfo) -> Any:
+        """A list, or on the command line also `a,b`."""
+        order = TRAINING if info.field_name == "stages" else EFFORTS
+        given = [word.strip() for word in given.split(",")] if isinstance(given, str) else given
+        if not (isinstance(given, list | tuple) and given and all(word in order for word in given)):
+            raise ValueError(f"must list one or more of {', '.join(order)}, not {given!r}")
+        return [word for word in order if word in given]
+
+    @model_validator(mode="after")
+    def _each_stage_has_its_inputs(self) -> Self:
+        sft, rl, distill = (stage in self.stages for stage in TRAINING)
+        teachers, known = (
+            self.distill.teachers,
+            [*self.domains, *(f"{d}/{e}" for d in self.domains for e in self.efforts)],
+        )
+        if (rl or distill) and not self.domains:
+            raise ValueError("RL and distillation need domains. Add one, or for SFT alone set stages=[sft]")
+        if sft and not (self.sft.data or (self.domains and self.synth.tasks)):
+            raise ValueError("SFT has no data. Give sft.data=FILE, or domains and a synth.tasks above 0")
+        if not self.model.path and (not sft or teachers or self.rl.reference):
+            raise ValueError("A new model needs SFT, and no other model shares its tokenizer. Give model.path")
+        if teachers and not distill:
+            raise ValueError("distill.teachers has no use unless stages lists distill")
+        if unknown := [key for key in teachers if key not in known]:
+            hint = suggest(unknown[0], known).rstrip(".")
+            raise ValueError(f"distill.teachers: '{unknown[0]}' is not among this recipe's domains and efforts. {hint}")
+        if distill and not rl and self.experts:
+            raise ValueError(f"Without RL, each domain needs a teacher. Give distill.teachers.{self.experts[0][0]}")
+        if rl and not self.experts:
+            raise ValueError("Every domain has its teachers, so RL has nothing to train. Take rl out of stages")
+        if rl and not self.budgets and self.efforts[1:]:
+            raise ValueError("Without budgets, RL would train the same expert at each effort. Set efforts=[max]")
+        return self
+
+    def given_teacher(self, domain: str, effort: Effort) -> str | None:
+        return self.distill.teachers.get(f"{domain}/{effort}") or self.distill.teachers.get(domain)
+
+    @property
+    def experts(self) -> list[tuple[str, Effort]]:
+        """The domains and efforts that are left to RL: those of each domain with no teacher of the user's."""
+        taught = {key.partition("/")[0] for key in self.distill.teachers}
+        return [(domain, effort) for domain in self.domains if domain not in taught for effort in self.efforts]
+
+    @property
+    def cells(self) -> list[tuple[str, Effort]]:
+        """The domains and efforts that are distilled and evaluated."""
+        every, experts = [(domain, effort) for domain in self.domains for effort in self.efforts], self.experts
+        return [cell for cell in every if cell in experts or self.given_teacher(*cell)]
 
     def resolved(self, hardware: Hardware | None = None) -> Self:
         """With each `auto` decided for the workers' `hardware`, which is this machine's by default."""

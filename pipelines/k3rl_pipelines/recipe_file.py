@@ -2,9 +2,10 @@
 
 import dataclasses
 import difflib
+import json
 import re
 import typing
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,9 +17,9 @@ from k3rl_envs.registry import source_file
 from k3rl_pipelines.recipe import Recipe, flatten
 
 BUILT_IN = {path.stem: path for path in sorted((Path(__file__).parent / "recipes").glob("*.yaml"))}
-_DATA_KEYS = r"(data\.(train|eval)|synth\.extra_path)"  # a file, or a section that says where the rows are
-_PATH_KEYS = re.compile(rf"{_DATA_KEYS}(\.path)?|sandbox\.image\.files|domains\..+\.options\.path|.+\.\w+_path")
-_MODEL_KEYS = re.compile(r"model\.path|domains\..+\.judge\.model")  # a folder, or else a name
+_DATA_KEYS = r"(data\.(train|eval)|sft(\.eval)?\.data)"  # a file, or a section that says where the rows are
+_PATH_KEYS = re.compile(rf"{_DATA_KEYS}(\.path)?|branch|sandbox\.image\.files|domains\..+\.options\.path|.+\.\w+_path")
+_MODEL_KEYS = re.compile(r"model\.path|rl\.reference|distill\.teachers\..+|domains\..+\.judge\.model")  # or names
 _TEXT_KEYS = re.compile(
     rf"{_PATH_KEYS.pattern}|{_MODEL_KEYS.pattern}|{_DATA_KEYS}\.(hub|subset|split|columns\..+)"
     r"|domains\..+\.env|tracking\.experiment|sandbox\.image\.oci"
@@ -40,10 +41,17 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
-def load_recipe(name: str, overrides: Sequence[str] = ()) -> Recipe:
-    """Paths in a file are relative to that file; paths in `overrides` to the working directory."""
-    path = _find(name, Path())
-    tree = _read(path, [])
+def load_recipe(
+    source: str | Path | Mapping[str, Any], overrides: Sequence[str] = (), *, folder: Path = Path()
+) -> Recipe:
+    """`source` is a built-in name, a YAML file, or what such a file would hold. `overrides` are KEY=VALUE.
+
+    Paths in a file are relative to that file, in a mapping to `folder`, and in `overrides` to the working directory.
+    """
+    if isinstance(source, Mapping):
+        name, tree = "recipe", _extend(json.loads(json.dumps(dict(source), default=str)), folder, [])
+    else:
+        name, tree = str(source), _read(_find(str(source), Path()), [])
     for override in overrides:
         tree = _merge(tree, _anchor(_parse_override(override), Path()))
     try:
@@ -81,11 +89,15 @@ def _read(path: Path, extending: list[Path]) -> dict[str, Any]:
         raise InputError(f"{path} must hold keys and values, such as `extends: tiny`.")
     if path in extending:
         raise InputError(f"{path} extends itself.")
+    return _extend(tree, path.parent, [*extending, path])
+
+
+def _extend(tree: dict[str, Any], folder: Path, extending: list[Path]) -> dict[str, Any]:
     base = tree.pop("extends", None)
-    inherited = _read(_find(str(base), path.parent), [*extending, path]) if base else {}
+    inherited = _read(_find(str(base), folder), extending) if base else {}
     if "domains" in tree:  # a file that lists domains means those and no others
         inherited.pop("domains", None)
-    return _merge(inherited, _anchor(tree, path.parent))
+    return _merge(inherited, _anchor(tree, folder))
 
 
 def _parse_override(override: str) -> dict[str, Any]:
@@ -151,7 +163,8 @@ def _explain(problem: Any, tree: dict[str, Any]) -> str:
     if problem["type"] == "missing":
         return f"{key} is missing."
     if problem["type"] == "value_error":
-        return f"{key}: {str(problem['ctx']['error']).rstrip('.')}."
+        reason = str(problem["ctx"]["error"]).rstrip(".")
+        return f"{key}: " * bool(key) + reason + "." * (not reason.endswith("?"))
     if problem["type"] in ("model_type", "dataclass_type", "dict_type"):
         below = [k for k in _valid_keys(Recipe, tree) if k.startswith(f"{key}.")] or [f"{key}.NAME"]
         return f"{key} is a section, not a value. Set a key in it, such as {below[0]}."

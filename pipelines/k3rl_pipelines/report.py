@@ -6,8 +6,8 @@ from typing import Any
 from rich import box
 from rich.table import Table
 
-from k3rl.chat import EFFORTS
 from k3rl.files import write_json
+from k3rl_pipelines import lineage
 from k3rl_pipelines.recipe import Recipe
 from k3rl_pipelines.rundir import FORMAT, RunDirectory
 from k3rl_pipelines.stages import STAGES, all_jobs
@@ -27,7 +27,8 @@ def _busy_seconds(results: list[dict[str, Any]]) -> float:
 
 def build_report(recipe: Recipe, run: RunDirectory) -> dict[str, Any]:
     done = {job: run.result(job.name) for job in all_jobs(recipe) if run.is_done(job.name)}
-    models: dict[str, Any] = {"experts": {}}
+    models: dict[str, Any] = {"sft": None, "student": None, "start": recipe.model.path}
+    models["experts"] = {name: model for name, model in lineage.teachers(recipe, run).items() if isinstance(model, str)}
     cells: dict[str, Any] = {who: {} for who in MODELS}
     for job, result in done.items():
         path = str(run.model(job.name).relative_to(run.path))
@@ -47,6 +48,7 @@ def build_report(recipe: Recipe, run: RunDirectory) -> dict[str, Any]:
         "version": FORMAT,
         "models": models,
         "eval": cells,
+        "held_out": {job.name: result["held_out"] for job, result in done.items() if "held_out" in result},
         "stages": {
             stage: {"seconds": _busy_seconds(results), "steps": sum(result["steps"] for result in results)}
             for stage, results in by_stage.items()
@@ -66,13 +68,18 @@ def write_report(recipe: Recipe, run: RunDirectory) -> list[Path]:
     return [run.path / "report.json", *plots]
 
 
+def model_labels(report: dict[str, Any]) -> dict[str, str]:
+    """Without SFT, the cells under `sft` are those of the model that the run started from."""
+    return MODELS if report["models"]["sft"] else MODELS | {"sft": "Start"}
+
+
 def results_table(report: dict[str, Any]) -> Table:
-    table = Table("", *MODELS.values(), box=box.SIMPLE_HEAD, padding=(0, 1), pad_edge=False)
+    shown = {who: label for who, label in model_labels(report).items() if report["eval"][who]}
+    table = Table("", *shown.values(), box=box.SIMPLE_HEAD, padding=(0, 1), pad_edge=False)
     table.title = "Held-out success % (95% interval), mean tokens"
-    for domain in dict.fromkeys(cell.split("/")[0] for cell in report["eval"]["sft"]):
-        for name in (f"{domain}/{effort}" for effort in EFFORTS):
-            cells = [report["eval"][who].get(name) for who in MODELS]
-            table.add_row(name, *(format_cell(cell) if cell else "" for cell in cells))
+    for name in report["eval"]["sft"]:
+        cells = [report["eval"][who].get(name) for who in shown]
+        table.add_row(name, *(format_cell(cell) if cell else "" for cell in cells))
     return table
 
 

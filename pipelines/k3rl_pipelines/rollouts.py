@@ -14,6 +14,7 @@ from k3rl.rollout.saved import SANDBOX, SavedEpisode
 from k3rl.train import checkpoint
 from k3rl.train.trainer import load_weights
 from k3rl_envs.authoring.keyboard import plain, transcript
+from k3rl_pipelines import lineage
 from k3rl_pipelines.jobs import Worker
 from k3rl_pipelines.rundir import RunDirectory
 from k3rl_pipelines.stages import all_jobs
@@ -54,7 +55,7 @@ def _saved_row(name: str, folder: Path, saved: SavedEpisode) -> dict[str, Any]:
 
 
 def _in_full(run: RunDirectory, episode: Episode) -> dict[str, Any]:
-    chat = load_chat(run.model("sft"))
+    chat = load_chat(lineage.start(run.recipe(), run))
     unanswered = episode.trajectory.current.tokens[-episode.unanswered :] if episode.unanswered else []
     return {"messages": episode.conversation.to_json()["messages"], "unanswered": chat.decode(unanswered)}
 

@@ -13,6 +13,7 @@ from k3rl.errors import InputError
 from k3rl.tracking import Tracker
 from k3rl_pipelines import preflight
 from k3rl_pipelines.actor import check_machine
+from k3rl_pipelines.branch import find_branch
 from k3rl_pipelines.cluster import check_gpus, hardware, open_cluster
 from k3rl_pipelines.driver import Driver
 from k3rl_pipelines.mirror import is_url, mirrored, working_folder
@@ -45,6 +46,7 @@ def _unfinished(recipe: Recipe, run: RunDirectory, stages: list[str]) -> list[Jo
 def run_recipe(recipe: Recipe, out: str | Path, stages: list[str], console: Console) -> dict[str, Any]:
     """`out` is a folder or an fsspec URL. Returns the report, as written to `report.json` there."""
     secrets.guard(recipe.flat())
+    preflight.check_teachers(recipe)
     sandboxed, run = preflight.check_environments(recipe), RunDirectory(working_folder(out, recipe.placement))
     with handling_signals() as signals, ExitStack() as stack:
         joined = stack.enter_context(joined_ray(recipe.ray.address)) if recipe.ray.address else None
@@ -56,13 +58,16 @@ def run_recipe(recipe: Recipe, out: str | Path, stages: list[str], console: Cons
                 check_fit(recipe, stages)
         settings = preflight.identity(recipe)
         check_lease = stack.enter_context(mirrored(str(out), run.path)).check if is_url(out) else lambda: None
-        if run.check(settings) or _unfinished(recipe, run, stages):
+        raised, branch = run.check(settings), find_branch(recipe, settings, run)
+        if raised or branch or _unfinished(recipe, run, stages):
             _warn_of_new_device(recipe, run)
             if not joined:  # a cluster's nodes are checked by their workers
                 check_gpus(recipe)
                 check_fit(recipe, stages)
                 check_machine(recipe, sandboxed)
         stack.enter_context(run.open(recipe, settings))
+        if branch:
+            branch.copy_to(run)
         if jobs := _unfinished(recipe, run, stages):
             with _tracked(recipe, run, console) as monitor, open_cluster(recipe, run, joined) as cluster, monitor.bars:
                 if joined:

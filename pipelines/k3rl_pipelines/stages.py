@@ -1,9 +1,10 @@
 """The stage graph: each stage's jobs, what they wait for, and which settings shape them."""
 
 from dataclasses import dataclass
+from itertools import product
 
-from k3rl.chat import EFFORTS
 from k3rl.errors import InputError, suggest
+from k3rl_pipelines.lineage import exports
 from k3rl_pipelines.recipe import Recipe
 from k3rl_teachers.experts import previous_effort
 
@@ -34,41 +35,50 @@ class Job:
 
 
 def all_jobs(recipe: Recipe) -> list[Job]:
-    domains = list(recipe.domains)
-    experts = [
-        Job(f"rl/{domain}/{effort}", (f"rl/{domain}/{before}" if before else f"budgets/{domain}",))
-        for effort, before in zip(EFFORTS, map(previous_effort, EFFORTS))
-        for domain in domains
-    ]
-    return [
-        Job("synth", team=True),
-        Job("sft", ("synth",), team=True),
-        *(Job(f"budgets/{domain}", ("sft",)) for domain in domains),
-        *experts,
-        Job("distill", tuple(job.name for job in experts), team=True),
-        *(Job(f"eval/sft/{domain}", ("sft",)) for domain in domains),
-        *(Job(f"eval/experts/{domain}", (f"rl/{domain}/{EFFORTS[-1]}",)) for domain in domains),
-        *(Job(f"eval/student/{domain}", ("distill",)) for domain in domains),
-        Job("export", ("distill",), team=recipe.parallel.shard),
-    ]
+    """Each comes after those that it needs."""
+    jobs, has = list[Job](), recipe.stages
+    start = ("sft",) if "sft" in has else ()
+    if start:
+        synth = ("synth",) if not recipe.model.path or (recipe.domains and recipe.synth.tasks) else ()
+        jobs += [*(Job(name, team=True) for name in synth), Job("sft", synth, team=True)]
+    trained = list(dict(recipe.experts)) if "rl" in has else []
+    jobs += [Job(f"budgets/{domain}", start) for domain in trained if recipe.budgets]
+    for effort, domain in product(recipe.efforts, trained):
+        first = (f"budgets/{domain}",) if recipe.budgets else start
+        before = previous_effort(effort, recipe.efforts)
+        jobs.append(Job(f"rl/{domain}/{effort}", (f"rl/{domain}/{before}",) if before else first))
+    if "distill" in has:
+        jobs.append(Job("distill", tuple(job.name for job in jobs if job.stage == "rl") or start, team=True))
+    jobs += [Job(f"eval/sft/{domain}", start) for domain in recipe.domains]
+    for domain in recipe.domains if "rl" in has or "distill" in has else ():
+        # The user's teachers read the run's chat format, which is the SFT model's.
+        jobs.append(
+            Job(f"eval/experts/{domain}", (f"rl/{domain}/{recipe.efforts[-1]}",) if domain in trained else start)
+        )
+    jobs += [Job(f"eval/student/{domain}", ("distill",)) for domain in recipe.domains if "distill" in has]
+    return [*jobs, Job("export", tuple(exports(recipe).values()), team=recipe.parallel.shard)]
 
 
-def chosen_stages(until: str | None, only: str | None) -> list[str]:
+def chosen_stages(recipe: Recipe, until: str | None = None, only: str | None = None) -> list[str]:
+    stages = list(dict.fromkeys(job.stage for job in all_jobs(recipe)))
     if until and only:
         raise InputError("Give --until or --only, not both.")
-    if (name := until or only) and name not in STAGES:
-        raise InputError(f"There is no stage '{name}'. {suggest(name, STAGES)}")
+    if (name := until or only) and name not in stages:
+        hint = f"It has {', '.join(stages)}." if name in STAGES else suggest(name, stages)
+        raise InputError(f"There is no stage '{name}' in this recipe. {hint}")
     if only:
-        return [stage for stage in STAGES if stage in (only, _PREPARED_BY.get(only))]
-    return list(STAGES[: STAGES.index(until) + 1] if until else STAGES)
+        return [stage for stage in stages if stage in (only, _PREPARED_BY.get(only))]
+    return stages[: stages.index(until) + 1] if until else stages
 
 
 def folders_shaped_by(key: str) -> tuple[str, ...]:
     """The folders of a run whose results would differ if the setting `key` did."""
-    section = key.split(".")[0]
+    section = key.removeprefix("stages.").split(".")[0]
     if key.startswith(_FREE):
         return ()
     if section == "eval":
         return tuple(_EVALUATED)
+    if key.startswith("distill.teachers."):
+        return (*folders_shaped_by("distill"), "eval/experts")
     later = STAGES[STAGES.index(section) :] if section in STAGES else STAGES
     return (*(stage for stage in later if stage != "eval"), *(f for f, stage in _EVALUATED.items() if stage in later))

@@ -10,10 +10,12 @@ import torch
 from k3rl.errors import Outage, RunError
 from k3rl.model import pieces
 from k3rl.model.base import LanguageModel
+from k3rl.model.locate import locate
 from k3rl.process import tune_process
+from k3rl.train.updates import Reference
 from k3rl_pipelines.recipe import Recipe
 from k3rl_pipelines.workbench import Workbench
-from k3rl_teachers.pool import Scores, ShardedTeachers, TeacherPool, Teachers, Work
+from k3rl_teachers.pool import Scores, ShardedTeachers, TeacherPool, Teachers, Work, shares_base
 
 
 def _streamed(bench: Workbench, folders: Mapping[str, Path], stays: bool = False) -> TeacherPool:
@@ -86,15 +88,28 @@ def _sharded(bench: Workbench, folders: Mapping[str, Path], student: LanguageMod
 
 
 @contextmanager
-def open_teachers(bench: Workbench, folders: Mapping[str, Path], student: LanguageModel) -> Iterator[Teachers]:
+def open_teachers(bench: Workbench, models: Mapping[str, str | Path], student: LanguageModel) -> Iterator[Teachers]:
     """Every member of the team calls this."""
-    recipe, team = bench.recipe, bench.team
+    recipe, team, folders = bench.recipe, bench.team, {name: locate(model) for name, model in models.items()}
     with ExitStack() as cleanup:
         if recipe.placement.teacher_workers:
             yield _RemoteTeachers(team.gather(_start(recipe, folders, cleanup) if team.leads else []))
-        elif on_engines := bench.engines.teachers(folders):
-            yield on_engines
+        elif not recipe.distill.teachers and (on_engines := bench.engines.teachers(folders)):
+            yield on_engines  # which can take only the student's own architecture
         elif pieces.is_sharded(student.head):
             yield _sharded(bench, folders, student)
         else:
             yield _streamed(bench, folders)
+
+
+def open_reference(bench: Workbench, model: str | Path, policy: LanguageModel) -> Reference:
+    """RL's reference is a teacher that stays with the job's own workers. Every member of the team calls this."""
+    config, folders = bench.recipe.rl, {"reference": (folder := locate(model))}
+    is_near = pieces.is_sharded(policy.head) or shares_base(policy, folder)
+    held = _sharded(bench, folders, policy) if is_near else _streamed(bench, folders)
+    return Reference(
+        lambda segments: held.score({"reference": segments}, config.temperature, config.micro_batch_tokens)[
+            "reference"
+        ],
+        config.kl,
+    )

@@ -14,7 +14,7 @@ from k3rl.env import Environment
 from k3rl.model import pieces
 from k3rl.model.base import LanguageModel
 from k3rl.model.k3 import K3Model
-from k3rl.model.locate import adapter_base
+from k3rl.model.locate import adapter_base, locate
 from k3rl.model.store import has_adapter, load_model, save_model
 from k3rl.parallel.spread import parallelize
 from k3rl.rollout import Runner
@@ -96,21 +96,24 @@ class Workbench:
             return self.open_parallel(path, masters=True)
         from k3rl.model import lora
 
-        if base := adapter_base(Path(path)):
-            return self.open_parallel(base, lambda model: lora.load_adapter(model, Path(path)))
+        if base := adapter_base(folder := locate(path)):
+            return self.open_parallel(base, lambda model: lora.load_adapter(model, folder))
         seed = derive("adapter", self.recipe.seed)
         return self.open_parallel(path, lambda model: lora.add_adapter(model, config.rank, config.alpha, seed))
 
-    def save(self, model: LanguageModel, path: Path, base: Path | None = None) -> None:
-        """Save an adapter as such if it has a `base`, and merged otherwise. Every member of the team calls this."""
+    def save(self, model: LanguageModel, path: Path, base: str | Path | None = None) -> None:
+        """Save an adapter as such if it has a `base`, and merged otherwise. Every member of the team calls this.
+
+        A `base` that is a Path is named relative to the adapter, so that the two can move together.
+        """
         if self.team.leads or pieces.is_sharded(model.head):
             if has_adapter(model):
                 from k3rl.model import lora
 
                 if base:
-                    lora.save_adapter(model, path, os.path.relpath(base, path))
+                    lora.save_adapter(model, path, os.path.relpath(base, path) if isinstance(base, Path) else base)
                 else:
-                    if (start := self.recipe.model.path) and not adapter_base(Path(start)):  # kept for `k3rl export`
+                    if (start := self.recipe.model.path) and not adapter_base(locate(start)):  # kept for `k3rl export`
                         lora.save_adapter(model, path.with_name("adapter"), start)
                     lora.merge_adapter(model)
             if not has_adapter(model):

@@ -84,8 +84,8 @@ def test_a_mixture_of_them_all_trains_on_ray_and_reports_each(tmp_path):
         "extends": "smoke",
         "domains": {"all": {"mix": parts}},
         "rollout": {"max_tokens": 8},
-        "synth": {"tasks": count, "extra_path": "more.jsonl"},
-        "sft": {"steps": 1},
+        "synth": {"tasks": count},
+        "sft": {"steps": 1, "data": "more.jsonl"},
         "budgets": {"problems": count, "samples": 1},
         "rl": {"steps": 1, "problems": count, "samples": 2, "pause_at": 1, "skip_zero_advantage": False},
         "placement": {"workers": 1, "threads": 1},
@@ -97,6 +97,7 @@ def test_a_mixture_of_them_all_trains_on_ray_and_reports_each(tmp_path):
     assert done.returncode == 0, done.stderr[-3000:]
     run = RunDirectory(tmp_path / "run")
     assert json.loads((run.path / "synth/done.json").read_text())["kept"] == {"all": count}
-    assert '"content": "hi"' in (run.path / "synth/conversations.jsonl").read_text().splitlines()[-1]
+    synthesised, sft = (run.path / "synth/conversations.jsonl").read_text().splitlines(), run.result("sft")
+    assert sft["conversations"] + sft["too_long"] == len(synthesised) + 1
     (step,) = run.metrics("rl/all/max")
     assert {f"reward/{name}" for name in parts} <= step.keys() and step["updated"] and step["episodes"] == 2 * count

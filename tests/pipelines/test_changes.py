@@ -143,6 +143,7 @@ def member(rank, folder):
         "rollout.max_tokens=24",
         "rollout.checkpoint_ticks=12",
         "model.lora=null",
+        "rl={kl: 0.1, refill: 1, minibatches: 2, eval: {every: 2, tasks: 2, keep_best: true}}",
     ]
     recipe = recipe_for(folder / "calm", *longer, "sft.steps=25", "sft.batch_tokens=200", "synth.tasks=12")
     for run in RunDirectory(folder / "calm"), RunDirectory(folder / "rough"):

@@ -85,7 +85,8 @@ def test_each_expert_starts_from_the_effort_above_it():
         ("rl/agent/high",),
     ]
     assert len(needs["distill"]) == 9
-    assert chosen_stages("sft", None) == ["synth", "sft"] and chosen_stages(None, "rl") == ["budgets", "rl"]
+    tiny = load_recipe("tiny")
+    assert chosen_stages(tiny, until="sft") == ["synth", "sft"] and chosen_stages(tiny, only="rl") == ["budgets", "rl"]
 
 
 def finished_through_sft(folder, settings):

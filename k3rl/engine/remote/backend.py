@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Protocol, Self
+from typing import Any, Protocol, Self, cast
 
 import torch
 
@@ -42,7 +42,7 @@ class Scorer(Backend, Protocol):
 
 @dataclass(frozen=True)
 class Spec:
-    """An engine can take the weights of any model of its architecture whose spec equals its own."""
+    """An engine can take the weights of any model whose spec equals its own."""
 
     config: EngineConfig
     context: int
@@ -50,6 +50,7 @@ class Spec:
     device: str
     adapter: dict[str, Any] | None  # peft's settings
     k3: K3Config | None
+    architecture: dict[str, Any] | None  # a Hugging Face model's configuration
     packed: bool  # K3's routed experts have MXFP4 weights
     mxfp8: bool  # and MXFP8 inputs
     threads: int
@@ -68,6 +69,7 @@ class Spec:
             device,
             adapter_settings(model) if has_adapter(model) else None,
             k3,
+            None if k3 else cast(Any, model).inner.config.to_dict() | {"_name_or_path": ""},
             any(part.quantized for part in model.modules() if isinstance(part, ExpertMatrices)),
             any(part.mxfp8 for part in model.modules() if isinstance(part, Experts)),
             torch.get_num_threads(),

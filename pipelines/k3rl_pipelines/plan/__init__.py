@@ -67,7 +67,7 @@ def _describe(recipe: Recipe, sizes: Sizes) -> str:
 
 def _stage(stage: Stage, phases: dict[str, Phase], run: RunDirectory) -> dict[str, Any]:
     recipe, engine, jobs = stage.recipe, stage.engine, stage.jobs
-    chains = len(recipe.domains) if stage.name == "rl" else len(jobs)  # a domain's efforts follow one another
+    chains = len(dict(recipe.experts)) if stage.name == "rl" else len(jobs)  # a domain's efforts follow one another
     engines = recipe.engine.replicas if recipe.engine.separate else stage.team // engine.devices
     return {
         "jobs": len(jobs),
@@ -86,11 +86,12 @@ def make_plan(recipe: Recipe, run: RunDirectory, stages: list[str]) -> dict[str,
     stated = bool(recipe.placement.gpu_gib)
     recipe = recipe.resolved(Hardware(cuda=True) if stated or recipe.placement.device == "cuda" else None)
     preflight.check_environments(recipe)
+    preflight.check_teachers(recipe)
     run.check(preflight.identity(recipe) if (run.path / "run.json").exists() else {})  # that reads the model
     recipe, sizes = _with_gpu(recipe, None), read_sizes(recipe.model)
     placement, config = recipe.placement, recipe.engine
     plan = {name: _stage(*stage, run) for name, stage in _fitting(recipe, sizes, stages, stated).items()}
-    policy = Stage(recipe, sizes, "rl")
+    policy = Stage(recipe, sizes, "rl" if "rl" in recipe.stages else recipe.stages[-1])
     engine, phases = policy.engine, [phase for stage in plan.values() for phase in stage["phases"].values()]
     apart = max(
         config.separate * stage["at_once"] * stage["engines"] * engine.devices

@@ -4,7 +4,6 @@ from collections import Counter
 from dataclasses import replace
 from typing import NamedTuple
 
-from k3rl.chat import EFFORTS
 from k3rl.model.shards import SHARD_BYTES
 from k3rl.parallel.config import ParallelConfig
 from k3rl_pipelines.cluster import workers_of
@@ -54,7 +53,10 @@ class Stage:
         adapter = model.lora.rank if model.lora and self.trains and (name != "sft" or model.path) else 0
         self.rank = Rank(sizes, recipe.parallel, self.team, self._gpu, model.qat, adapter, frozen=not self.trains)
         self.engine = Engine(recipe, sizes, self.rank.shards > 1, adapter)
-        self._teachers = len(recipe.domains) * len(EFFORTS)
+        # Teachers count at the student's size. RL's reference is one, unless it is the base under the adapter.
+        has_reference = name == "rl" and recipe.rl.kl and (recipe.rl.reference or not adapter)
+        self._teachers = len(recipe.cells) if name == "distill" else int(bool(has_reference))
+        self._teacher_workers = recipe.placement.teacher_workers * (name == "distill")
 
     def _placed(self, terms: Terms) -> Phase:
         """With parallel.offload, what lasts is on the host. A whole model's weights stay on the device."""
@@ -81,10 +83,10 @@ class Stage:
             else:
                 own["generate"], asleep = _join(self._held(), awake), Phase({}, engine.host(asleep=True))
                 always += [runtime] * engine.has_copy  # the engine's process
-        if self.name == "distill":
+        if self._teachers:
             always.append(self._waiting_teachers())
             visit, own["teach"] = self._teacher_at_work(), _join(self._held(), asleep, self._scoring(self.rank))
-            if recipe.placement.teacher_workers:
+            if self._teacher_workers:
                 apart["teacher"] = _join(runtime, visit)
             elif self._engines_teach and recipe.engine.separate:
                 apart["teacher"] = _join(apart["engine"], visit)
@@ -102,10 +104,11 @@ class Stage:
 
     @property
     def _engines_teach(self) -> bool:
-        return self.engine.is_vllm and not self.engine.merges_adapter and not self.recipe.placement.teacher_workers
+        are_experts = self.name == "distill" and not self.recipe.distill.teachers
+        return are_experts and self.engine.is_vllm and not self.engine.merges_adapter and not self._teacher_workers
 
     def _scoring(self, rank: Rank) -> Phase:
-        tokens = rank.divided(self.recipe.distill.micro_batch_tokens, self.longest)
+        tokens = rank.divided(getattr(self.recipe, self.name).micro_batch_tokens, self.longest)
         return Phase(replace(rank, adapter=0, frozen=True).scoring(*tokens), {})
 
     def _waiting_teachers(self) -> Phase:
@@ -113,7 +116,7 @@ class Stage:
         whole = self.sizes.stored(self.recipe.model.qat)
         if self._engines_teach:  # they read each from the run directory
             return _NOTHING
-        if actors := min(self._teachers, self.recipe.placement.teacher_workers):  # spread over the nodes
+        if actors := min(self._teachers, self._teacher_workers):  # spread over the nodes
             return Phase({}, {"teachers": ((actors if adapters else self._teachers) * whole + adapters) // self.team})
         if self.rank.shards == 1:
             return Phase({}, {"teachers": whole + adapters if adapters else self._teachers * whole})

@@ -170,11 +170,11 @@ def test_rows_that_cannot_be_trained_on_are_counted_and_the_rest_are_whole(tmp_p
     chat, user = Xtml(_Characters(), SHORT), SUM.messages[1]
     longer = Conversation([*SUM.messages[:2], Message("assistant", " 33")])
     rows = [SUM, Conversation([user]), longer, Conversation([user, Message("assistant", " ")]), SUM]
-    data, left_out = render_all(chat, iter(rows), context=len(render(chat, SUM).tokens))
+    data, left_out = render_all(chat, enumerate(rows, 1), context=len(render(chat, SUM).tokens))
     assert list(data) == [render(chat, SUM)] * 2
     assert left_out.counts == {"too_long": 1, "nothing_to_train": 2, "refused": 0}
     left_out.warn()
-    assert caplog.messages[0] == "Rows longer than the context are left out: 1. The first is conversation 3."
+    assert caplog.messages[0] == "Rows longer than the context are left out: 1. The first is 3."
     assert read(tmp_path, *map(Conversation.to_json, rows)) == [SUM, longer, SUM]
     assert caplog.messages[-1].endswith(f"train on are left out: 2. The first is {tmp_path}/rows.jsonl, line 2.")
 

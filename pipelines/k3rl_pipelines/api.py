@@ -1,0 +1,27 @@
+"""`k3rl run`, from Python."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console
+
+from k3rl_pipelines.recipe import Recipe
+from k3rl_pipelines.recipe_file import load_recipe
+from k3rl_pipelines.run import run_recipe
+from k3rl_pipelines.stages import chosen_stages
+
+
+def train(
+    recipe: str | Path | Mapping[str, Any] | Recipe,
+    out: str | Path,
+    *,
+    until: str | None = None,
+    only: str | None = None,
+) -> dict[str, Any]:
+    """Run a recipe into the folder or URL `out`, or go on with it there, and return its report.
+
+    Bad input raises `k3rl.InputError`. Progress goes to stderr.
+    """
+    loaded = load_recipe(recipe.model_dump(mode="json") if isinstance(recipe, Recipe) else recipe)
+    return run_recipe(loaded, out, chosen_stages(loaded, until, only), Console(stderr=True))

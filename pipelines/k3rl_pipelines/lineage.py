@@ -1,0 +1,27 @@
+"""Which model each job reads, whichever stages the recipe has. A model is a folder or a Hub name."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from k3rl_pipelines.recipe import Recipe
+
+if TYPE_CHECKING:
+    from k3rl_pipelines.rundir import RunDirectory
+
+
+def start(recipe: Recipe, run: "RunDirectory") -> str | Path:
+    """What RL and distillation start from. Its chat format is the whole run's."""
+    return run.model("sft") if "sft" in recipe.stages or not recipe.model.path else recipe.model.path
+
+
+def teachers(recipe: Recipe, run: "RunDirectory") -> dict[str, str | Path]:
+    """By DOMAIN/EFFORT: the user's own, or else the run's expert."""
+    return {f"{d}/{e}": recipe.given_teacher(d, e) or run.model(f"rl/{d}/{e}") for d, e in recipe.cells}
+
+
+def exports(recipe: Recipe) -> dict[str, str]:
+    """Each exported folder, and the job that made its model: the last stage's."""
+    if recipe.stages[-1] != "rl":
+        return {"export": recipe.stages[-1]}
+    experts = [f"{domain}/{effort}" for domain, effort in recipe.cells]
+    return {f"export/{name}" if len(experts) > 1 else "export": f"rl/{name}" for name in experts}
