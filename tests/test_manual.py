@@ -121,14 +121,12 @@ def test_python(home, page):
 
 
 @pytest.mark.parametrize("page", having(blocks, "yaml"))
-def test_recipes(tmp_path, page):
+def test_recipes(page):
     for code in blocks(page, "yaml"):
         tree = yaml.safe_load(code)
         tree = {"domains": {"one": tree}} if "env" in tree else tree
-        (file := tmp_path / "recipe.yaml").write_text(
-            yaml.safe_dump(tree if "model" in tree else {"extends": "tiny"} | tree)
-        )
-        for source in (s for domain in load_recipe(str(file)).domains.values() for s in domain.sources("").values()):
+        recipe = load_recipe(tree if "model" in tree else {"extends": "tiny"} | tree)
+        for source in (source for domain in recipe.domains.values() for source in domain.sources("").values()):
             if not registry.source_file(source.env):
                 registry._checked(pkgutil.resolve_name(registry.names()[source.env]), source.env, source.options)
 
@@ -139,13 +137,11 @@ def test_commands_options_keys_and_files_that_the_text_names_exist(page):
     open_ended = {key for key in keys if not any(other.startswith(f"{key}.") for other in keys)}
     for key in re.findall(rf"(?<![\w./])((?:{'|'.join(Recipe.model_fields)})(?:\.[a-z_0-9]+)+)(?![\w(])", named):
         is_free = any(key.startswith(f"{section}.") for section in open_ended)  # a name of the user's follows
-        assert key in keys or is_free or key.endswith((".json", ".jsonl", ".py", ".rewards"))
+        assert key in keys or is_free or key.endswith((".json", ".jsonl", ".py"))
     for span in re.findall(r"`k3rl ([^`]+)`", prose(page)):
         command, _, rest = descend(span.split())
-        assert {word for word in rest if word.startswith("--")} <= {
-            "--help",
-            *(o for p in command.params for o in p.opts),
-        }
+        options = {"--help", *(option for parameter in command.params for option in parameter.opts)}
+        assert {word for word in rest if word.startswith("--")} <= options
     folders = "k3rl|kernels|sandbox|envs|teachers|pipelines|tests|benchmarks|scripts|deploy"
     for path in re.findall(rf"(?<![\w./])(?:{folders})/[\w/-]+\.\w+", PAGES[page]):
         assert (ROOT / path).exists()

@@ -165,13 +165,16 @@ def test_an_adapter_over_a_local_model_takes_its_base_along(run, tmp_path):
     assert_close(logits(opened(tmp_path / "out")["model"]), logits(run.model("distill")), 1e-5)
 
 
-def test_an_adapter_merged_into_a_bfloat16_base_is_not_rounded(run, hub, tmp_path):
-    copy = RunDirectory(shutil.copytree(run.path, tmp_path / "run"))
-    shutil.rmtree(copy.model("sft"))
-    shutil.copytree(hub, copy.model("sft"))
-    out = export_model(copy.path, tmp_path / "out")
-    assert torch.equal(logits(out), logits(copy.model("distill")))
-    assert_close(logits(opened(out)["model"]), logits(copy.model("distill")), 1e-5)
+def test_rl_straight_on_a_bfloat16_model_is_not_rounded_away(hub, tmp_path):
+    run = train(tmp_path, f"model.path={hub}", "stages=[rl]", "efforts=[max,low]")
+    evaluated = logits(run.model("rl/general/low"))
+    assert torch.equal(logits(run.path / "export/general/low"), evaluated) and not torch.equal(logits(hub), evaluated)
+    assert_close(logits(opened(run.path / "export/general/low")["model"]), evaluated, 1e-5)
+    out = export_model(run.path, tmp_path / "out", "general/low", adapter=True)
+    assert str(hub.parent) not in (out / "README.md").read_text() + (out / "adapter_config.json").read_text()
+    assert_close(logits(opened(out)["model"]), evaluated, 1e-5)
+    with pytest.raises(k3rl.InputError, match="Name the expert to export: general/max, general/low"):
+        export_model(run.path, tmp_path / "which")
 
 
 def test_the_runs_own_export_has_a_card_with_its_recipe_and_scores(run):
