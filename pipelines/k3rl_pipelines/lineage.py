@@ -1,9 +1,11 @@
 """Which model each job reads, whichever stages the recipe has. A model is a folder or a Hub name."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
+from k3rl.chat import Effort
 from k3rl_pipelines.recipe import Recipe
+from k3rl_teachers.experts import previous_effort
 
 if TYPE_CHECKING:
     from k3rl_pipelines.rundir import RunDirectory
@@ -17,6 +19,18 @@ def start(recipe: Recipe, run: "RunDirectory") -> str | Path:
 def teachers(recipe: Recipe, run: "RunDirectory") -> dict[str, str | Path]:
     """By DOMAIN/EFFORT: the user's own, or else the run's expert."""
     return {f"{d}/{e}": recipe.given_teacher(d, e) or run.model(f"rl/{d}/{e}") for d, e in recipe.cells}
+
+
+def parents(recipe: Recipe, run: "RunDirectory", job: str) -> list[str]:
+    """What a training job's model is made from: the run's own models by their jobs, and the user's as they are."""
+    if job == "sft":
+        return [recipe.model.path] if recipe.model.path else []
+    models, (chain, _, effort) = [start(recipe, run)], job.rpartition("/")
+    if not chain:
+        models += teachers(recipe, run).values()
+    elif before := previous_effort(cast(Effort, effort), recipe.efforts):
+        models = [run.model(f"{chain}/{before}")]
+    return list(dict.fromkeys(m if isinstance(m, str) else str(m.parent.relative_to(run.path)) for m in models))
 
 
 def exports(recipe: Recipe) -> dict[str, str]:

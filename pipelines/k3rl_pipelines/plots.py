@@ -9,8 +9,8 @@ from matplotlib.ticker import MaxNLocator
 from k3rl.chat import EFFORTS
 from k3rl.files import atomic
 from k3rl_pipelines.recipe import Recipe
-from k3rl_pipelines.report import model_labels
 from k3rl_pipelines.rundir import RunDirectory
+from k3rl_pipelines.watch.status import model_labels
 
 _COLOURS = {"sft": "#888888", "experts": "#e69f00", "student": "#0072b2"}
 _MARKERS = {"max": "^", "high": "s", "low": "v"}
@@ -50,7 +50,7 @@ def _curves(recipe: Recipe, run: RunDirectory) -> Figure:
 
 def _results(recipe: Recipe, report: dict[str, Any]) -> Figure:
     cells = report["eval"]
-    labels = {who: label for who, label in model_labels(report).items() if cells[who]}
+    labels = {who: label for who, label in model_labels("sft" in recipe.stages).items() if cells[who]}
     figure = Figure((max(5.5, 3.6 * len(recipe.domains)), 3.4), layout="constrained")
     for axes, domain in zip(figure.subplots(1, len(recipe.domains), sharey=True, squeeze=False)[0], recipe.domains):
         for who, label in labels.items():

@@ -3,7 +3,6 @@
 from pathlib import Path
 from typing import Any
 
-from rich import box
 from rich.table import Table
 
 from k3rl.files import write_json
@@ -11,8 +10,8 @@ from k3rl_pipelines import lineage
 from k3rl_pipelines.recipe import Recipe
 from k3rl_pipelines.rundir import FORMAT, RunDirectory
 from k3rl_pipelines.stages import STAGES, all_jobs
+from k3rl_pipelines.watch.status import MODELS, scores_table
 
-MODELS = {"sft": "SFT", "experts": "Expert", "student": "Student"}
 _ROLLOUTS = {"finished": "episodes"} | {name: name for name in ("paused", "resumed", "sandbox_retries", "lost")}
 
 
@@ -68,21 +67,5 @@ def write_report(recipe: Recipe, run: RunDirectory) -> list[Path]:
     return [run.path / "report.json", *plots]
 
 
-def model_labels(report: dict[str, Any]) -> dict[str, str]:
-    """Without SFT, the cells under `sft` are those of the model that the run started from."""
-    return MODELS if report["models"]["sft"] else MODELS | {"sft": "Start"}
-
-
 def results_table(report: dict[str, Any]) -> Table:
-    shown = {who: label for who, label in model_labels(report).items() if report["eval"][who]}
-    table = Table("", *shown.values(), box=box.SIMPLE_HEAD, padding=(0, 1), pad_edge=False)
-    table.title = "Held-out success % (95% interval), mean tokens"
-    for name in report["eval"]["sft"]:
-        cells = [report["eval"][who].get(name) for who in shown]
-        table.add_row(name, *(format_cell(cell) if cell else "" for cell in cells))
-    return table
-
-
-def format_cell(cell: dict[str, Any]) -> str:
-    low, high = (round(100 * end) for end in cell["interval"])
-    return f"{100 * cell['success']:5.1f} {f'({low}-{high})':<8} {cell['mean_tokens']:4.0f}"
+    return scores_table(report["eval"], bool(report["models"]["sft"]))

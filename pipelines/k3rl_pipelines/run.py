@@ -11,7 +11,7 @@ from rich.console import Console
 from k3rl import secrets
 from k3rl.errors import InputError
 from k3rl.tracking import Tracker
-from k3rl_pipelines import preflight
+from k3rl_pipelines import lineage, preflight
 from k3rl_pipelines.actor import check_machine
 from k3rl_pipelines.branch import find_branch
 from k3rl_pipelines.cluster import check_gpus, hardware, open_cluster
@@ -93,7 +93,7 @@ def _warn_of_new_device(recipe: Recipe, run: RunDirectory) -> None:
 def _tracked(recipe: Recipe, run: RunDirectory, console: Console) -> Iterator[Monitor]:
     """Writes the report if the block ends well."""
     tracker, status = Tracker(run.path, recipe.tracking, recipe.flat()), "FAILED"
-    monitor = Monitor(run, tracker, console)
+    monitor = Monitor(run, tracker, console, lambda job: lineage.parents(recipe, run, job.name))
     (run.path / "report.json").unlink(missing_ok=True)  # so that a killed run leaves no outdated one
     (run.path / _UNDELIVERED).touch()
     tracker.set_status("", "RUNNING")

@@ -19,6 +19,7 @@ from typer.testing import CliRunner
 
 import installing
 import k3rl
+from k3rl import samples
 from k3rl.errors import InputError
 from k3rl.train import checkpoint
 from k3rl_pipelines.cli import app
@@ -189,6 +190,26 @@ def test_mlflow_has_one_parent_and_a_child_for_each_stage_and_expert(smoke, tmp_
     }
     assert parent.data.params["sft.steps"] == "80" and {run.info.status for run in runs} == {"FINISHED"}
     assert len(client.get_metric_history(children["sft"].info.run_id, "loss")) == 80
+    experiment, distill = parent.info.experiment_id, children["distill"].info.run_id
+    names = {model.model_id: model.name for model in client.search_logged_models([experiment])}
+    for child, made_from in {
+        "distill": {"sft", *(f"rl-{cell.replace('/', '-')}" for cell in CELLS)},
+        "rl/agent/high": {"rl-agent-max"},
+        "rl/agent/max": {"sft"},
+    }.items():
+        assert {names[m.model_id] for m in client.get_run(children[child].info.run_id).inputs.model_inputs} == made_from
+    assert len(client.search_traces(locations=[experiment], run_id=distill, include_spans=False)) == 2
+
+
+def test_every_step_of_a_resumed_run_has_its_sample_and_status_agrees_with_the_report(smoke):
+    run, seen = RunDirectory(smoke[0]), json.loads(here("status", smoke[0], "--json"))
+    assert seen["state"] == "finished" and seen["eval"] == smoke[1]["eval"]
+    for job in "distill", *(f"rl/{cell}" for cell in CELLS):
+        assert samples.kept_steps(run.samples(job)) == [row["step"] for row in run.metrics(job) if row["entropy"] > 0]
+    step = next(run.metrics("distill"))  # small enough for all its episodes to be kept, from both workers
+    kept = samples.read_summaries(run.samples("distill"), 1)
+    assert len(kept) == step["episodes"] and sum(row["tokens"] for row in kept) == step["loss_tokens"]
+    assert samples.kept_steps(run.samples("sft"), samples.LOAD)[-1] == 80
 
 
 def test_eval_scores_an_export(smoke):
@@ -196,6 +217,21 @@ def test_eval_scores_an_export(smoke):
         cli("eval", smoke[0] / "export", "--env", "tiny/general", "--effort", "low", "--n", 4, "--json").stdout
     )
     assert cell == smoke[1]["eval"]["student"]["general/low"]
+
+
+def test_eval_compares_two_models_on_the_same_tasks(smoke, monkeypatch):
+    monkeypatch.setattr("k3rl_pipelines.commands.tune_process", lambda cores: None)
+    common, untrained = (
+        ("--env", "tiny/general", "--n", 3, "--samples", 3, "--max-tokens", 60),
+        smoke[0] / "synth/model",
+    )
+    alone = json.loads(here("eval", untrained, *common, "--json"))
+    both = json.loads(here("eval", smoke[0] / "export", "--against", untrained, *common, "--json"))
+    assert both["against"] == alone and both["n"] == 3 and list(both["pass_at"]) == ["1", "2", "3"]
+    assert both["difference"]["mean_tokens"] == pytest.approx(both["mean_tokens"] - alone["mean_tokens"])
+    assert "Difference: +0.0 points" in here("eval", untrained, "--against", untrained, *common)
+    with pytest.raises(InputError, match="every attempt is the same"):
+        here("eval", untrained, *common, "--temperature", 0)
 
 
 def test_the_readmes_environment_trains(tmp_path):

@@ -15,17 +15,22 @@ _STYLES = {"running": "cyan", "finished": "green", "done": "green", "failed": "r
 Row = dict[str, Any]
 
 
-def results_table(cells: dict[str, Row]) -> Table:
+def model_labels(has_sft: bool) -> dict[str, str]:
+    """Without SFT, the cells under `sft` are those of the model that the run started from."""
+    return MODELS if has_sft else MODELS | {"sft": "Start"}
+
+
+def scores_table(cells: dict[str, Row], has_sft: bool) -> Table:
     """From a report's `eval`."""
-    models = [who for who in MODELS if cells.get(who)]
-    table = Table("", *(MODELS[who] for who in models), box=box.SIMPLE_HEAD, padding=(0, 1), pad_edge=False)
+    models = {who: label for who, label in model_labels(has_sft).items() if cells.get(who)}
+    table = Table("", *models.values(), box=box.SIMPLE_HEAD, padding=(0, 1), pad_edge=False)
     table.title = "Held-out success % (95% interval), mean tokens"
     for name in dict.fromkeys(name for who in models for name in cells[who]):
-        table.add_row(name, *(format_cell(cells[who][name]) if name in cells[who] else "" for who in models))
+        table.add_row(name, *(_format_cell(cells[who][name]) if name in cells[who] else "" for who in models))
     return table
 
 
-def format_cell(cell: Row) -> str:
+def _format_cell(cell: Row) -> str:
     low, high = (round(100 * end) for end in cell["interval"])
     return f"{100 * cell['success']:5.1f} {f'({low}-{high})':<8} {cell['mean_tokens']:4.0f}"
 
@@ -66,7 +71,7 @@ def print_status(run: Row, console: Console) -> None:
     console.print(_jobs_table(run["jobs"]))
     say()
     if run["eval"]:
-        console.print(results_table(run["eval"]))
+        console.print(scores_table(run["eval"], any(job["name"] == "sft" for job in run["jobs"])))
     for warning in run["warnings"]:
         others = f" Also in {', '.join(warning['jobs'][1:])}." if warning["jobs"][1:] else ""
         say(("warning: ", "yellow"), "{job}, step {step}: {text} {remedy}".format(**warning), others, "\n")

@@ -22,8 +22,8 @@ const TITLES = {
   equal_groups: "Groups with equal rewards",
   over_budget: "Episodes over budget",
   paused: "Paused episodes",
-  "held_out/success": "Held-out success",
-  "held_out/loss": "Held-out loss",
+  "eval/success": "Held-out success",
+  "eval/loss": "Held-out loss",
   reverse_kl: "Reverse KL from the teachers",
 };
 const SHARES = /success|^(truncated|malformed|died|equal_groups|over_budget|clipped|idle_experts)$/;
@@ -50,7 +50,7 @@ function stage(name, jobs, all, { smoothing, every }) {
     return chart({ title: TITLES[metric] ?? metric, series: own.map(line), share, smoothing, parts });
   };
   const metrics = new Set(own.flatMap((job) => Object.keys(all[job.name])));
-  const more = [...metrics].filter((metric) => every || /^held_out.(success|loss)$/.test(metric));
+  const more = [...metrics].filter((metric) => every || /^eval.(success|loss)$/.test(metric));
   const shown = new Set([...STAGES[name].usual.filter((metric) => metrics.has(metric)), ...more]);
   const key = name === "rl" && legend(domains.map((domain, index) => [domain, colour(index)]));
   return card(STAGES[name].title, "", key, h("div", { class: "charts" }, [...shown].map(plot)));

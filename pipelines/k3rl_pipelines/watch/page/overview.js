@@ -62,8 +62,10 @@ function tradeOff(scores, models, domain, efforts) {
   return chart({ title: domain, series: models.map(line), xLabel: "mean generated tokens", share: true });
 }
 
-function results(scores) {
-  const models = MODELS.filter((model) => scores[model.key]);
+function results([scores, hasSft]) {
+  // Without SFT, its cells are those of the model that the run started from.
+  const named = MODELS.map((model) => (model.key === "sft" && !hasSft ? { ...model, name: "Start" } : model));
+  const models = named.filter((model) => scores[model.key]);
   if (!models.length) return card("Held-out success", "", empty("No scores yet", "They appear as the eval jobs finish."));
   const places = models.flatMap((model) => Object.keys(scores[model.key])).map((place) => place.split("/"));
   const domains = [...new Set(places.map(([domain]) => domain))];
@@ -90,6 +92,6 @@ export function overview(element) {
   return ({ state, next, command, error, warnings, jobs, eval: cells }) => {
     draw(top, { next: state !== "running" && next, command, error, warnings }, notices);
     draw(stages, [jobs, warnings.flatMap((warning) => warning.jobs)], (data) => graph(...data));
-    draw(scores, cells, results);
+    draw(scores, [cells, jobs.some((job) => job.name === "sft")], results);
   };
 }
