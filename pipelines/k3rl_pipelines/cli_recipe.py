@@ -17,7 +17,7 @@ StageName = StrEnum("StageName", ["sft", "rl", "distill"])
 
 
 def _pairs(option: str, given: list[str] | None, unnamed: str) -> dict[str, str]:
-    pairs = dict(text.split("=", 1) if "=" in text else (unnamed, text) for text in given or [])
+    pairs = dict(text.partition("=")[::2] if "=" in text else (unnamed, text) for text in given or [])
     if len(pairs) < len(given or []) or not all(pairs.values()):
         raise InputError(f"Give each {option} a domain of its own, as in {option} math=NAME {option} code=NAME.")
     return pairs

@@ -2,9 +2,10 @@
 
 from collections.abc import Iterator, Sequence
 from itertools import cycle, product
+from typing import Self
 
 import torch
-from pydantic import Field
+from pydantic import Field, model_validator
 from torch import Tensor
 
 from k3rl.chat import EFFORTS, Effort
@@ -27,6 +28,12 @@ class DistillConfig(PolicyConfig):
     samples: int = Field(default=1, ge=1)
     reward_clip: float = Field(default=10.0, gt=0)  # R_max
     teachers: dict[str, str] = Field(default_factory=dict)  # the user's own, by DOMAIN or DOMAIN/EFFORT
+
+    @model_validator(mode="after")
+    def _has_no_groups(self) -> Self:
+        if self.objective.scale == "std":
+            raise ValueError("takes each token's reward as it stands, so objective.scale applies only to RL")
+        return self
 
 
 def distillation_reward(teacher: Tensor, student: Tensor, limit: float) -> Tensor:

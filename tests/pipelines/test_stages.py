@@ -28,6 +28,7 @@ from k3rl_pipelines.rundir import RunDirectory
 from k3rl_pipelines.stages import all_jobs, chosen_stages
 from k3rl_pipelines.teachers import open_reference, open_teachers
 from k3rl_pipelines.workbench import Workbench
+from k3rl_teachers.vocabulary import check_vocabulary, tokens_of
 from support import assert_close
 
 ENVIRONMENT = """
@@ -124,6 +125,17 @@ def test_sft_alone_needs_no_environment_and_accounts_for_every_row(home):
         each = torch.nn.functional.cross_entropy(model(tokens[None]).logits[0, :-1], tokens[1:], reduction="none")
         losses.append(each[torch.tensor(segment.loss_mask[1:])])
     assert report["held_out"]["sft"] == {"step": 30, "loss": pytest.approx(torch.cat(losses).mean().item(), rel=1e-4)}
+
+
+def test_a_new_model_learns_its_tokens_from_the_users_conversations(home, tmp_path):
+    recipe = {"extends": "tiny", "stages": ["sft"], "domains": {}, "sft": {"steps": 1, "batch_tokens": 9}}
+    for name in "chats", "unseen":
+        assert go(recipe, tmp_path / name, f"sft.data={home / name}.jsonl")[1] == ["synth", "sft", "export"]
+    student = tokens_of(tmp_path / "unseen/export")
+    assert "zzzzzz" in student.values()
+    check_vocabulary(tmp_path / "unseen/sft/model", student)
+    with pytest.raises(InputError, match="another vocabulary"):
+        check_vocabulary(tmp_path / "chats/export", student)
 
 
 def test_sft_with_no_row_that_fits_is_refused_with_the_line(home, tmp_path):
@@ -257,6 +269,7 @@ def test_a_model_with_other_tokens_is_refused_although_it_has_as_many(home, tmp_
         ("rl.reference=m", "no kl"),
         ("rl.eval.keep_best=true", "keep_best needs every"),
         ("sft.eval.every=5", "every needs data"),
+        ("distill.objective.scale=std", "applies only to RL"),
         ("distill.kl=1", "no key 'distill.kl'"),
     ],
 )
