@@ -6,8 +6,8 @@ from typing import Any
 from k3rl.chat.messages import EFFORTS, Conversation, Message
 from k3rl.data.layouts import Layout, examples
 from k3rl.data.messages import message_rows, read_messages, read_tools
-from k3rl.data.rendered import LeftOut, teaches
 from k3rl.data.sources import Data
+from k3rl.data.text import Place
 from k3rl.data.values import Fields, as_nested, as_text
 
 
@@ -75,16 +75,10 @@ LAYOUTS = (
 SFT_LAYOUTS = (*LAYOUTS, _pair("question", "answer"))
 
 
-def iter_conversations(data: Data) -> Iterator[Conversation]:
-    """Rows with nothing to train on are left out, with a warning at the end."""
-    left_out = LeftOut()
-    for place, _, conversation in examples(data, SFT_LAYOUTS):
-        if teaches(conversation):
-            yield conversation
-        else:
-            left_out.add("nothing_to_train", place)
-    left_out.warn()
+def iter_conversations(data: Data | None) -> Iterator[tuple[Place, Conversation]]:
+    """Each after its file and line."""
+    return ((example.place, example.value) for example in (examples(data, SFT_LAYOUTS) if data else ()))
 
 
 def read_conversations(data: Data) -> list[Conversation]:
-    return list(iter_conversations(data))
+    return [conversation for _, conversation in iter_conversations(data)]

@@ -10,11 +10,9 @@ from typing import Any
 
 from k3rl import synthesis
 from k3rl.chat import EFFORTS, ChatFormat, Conversation, load_chat
-from k3rl.data.conversations import SFT_LAYOUTS
-from k3rl.data.layouts import examples
+from k3rl.data.conversations import iter_conversations
 from k3rl.data.rendered import REASONS, render_all
 from k3rl.data.shelf import Shelf
-from k3rl.data.sources import Data
 from k3rl.errors import InputError, RunError
 from k3rl.files import read_lines, remove, write_lines
 from k3rl.model.store import save_model
@@ -39,16 +37,11 @@ def _file(run: RunDirectory) -> Path:
     return run.path / "synth/conversations.jsonl"
 
 
-def placed(data: Data | None) -> Iterator[tuple[object, Conversation]]:
-    """The user's conversations, each after its file and line."""
-    return ((example.place, example.value) for example in (examples(data, SFT_LAYOUTS) if data else ()))
-
-
 def for_sft(recipe: Recipe, run: RunDirectory) -> Iterator[tuple[object, Conversation]]:
     """Those that were synthesised, and then the user's."""
     rows = read_lines(_file(run)) if all_jobs(recipe)[0].stage == "synth" else ()
     made = ((f"{_file(run)}, line {n}", Conversation.from_json(row)) for n, row in enumerate(rows, 1))
-    return chain(made, placed(recipe.sft.data))
+    return chain(made, iter_conversations(recipe.sft.data))
 
 
 def synthesize(bench: Workbench, run: RunDirectory, ledger: Ledger) -> dict[str, Any]:

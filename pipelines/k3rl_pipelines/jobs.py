@@ -13,6 +13,7 @@ from typing import Any, cast
 
 from k3rl import evaluation
 from k3rl.chat import ChatFormat, Effort, load_chat
+from k3rl.data.conversations import iter_conversations
 from k3rl.env import Task
 from k3rl.errors import Stopped
 from k3rl.files import explaining_a_full_disk, read_lines, write_lines
@@ -129,7 +130,7 @@ class Worker:
         model, team = self.bench.open_to_train(start, adapter=recipe.model.path is not None), self._team
         chat, context = load_chat(start), min(recipe.rollout.max_context, model.context_length)
         data, left_out = cold_start.tokenized(cold_start.for_sft(recipe, self.run), chat, context, team)
-        unseen, _ = cold_start.tokenized(cold_start.placed(config.eval.data), chat, context, team)
+        unseen, _ = cold_start.tokenized(iter_conversations(config.eval.data), chat, context, team)
         if data:
             steps = train_sft(model, data, config, derive("sft", recipe.seed), team, checkpoints := self._checkpoints())
             measure = held_out.loss_on(model, unseen, config.micro_batch_tokens, team) if unseen else None

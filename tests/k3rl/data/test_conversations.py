@@ -166,7 +166,7 @@ def test_any_damage_to_a_row_is_a_report_and_never_a_crash(tmp_path):
         assert report["rows"] + report["bad_rows"] == 1000 and 100 < report["rows"] < 900
 
 
-def test_rows_that_cannot_be_trained_on_are_counted_and_the_rest_are_whole(tmp_path, caplog):
+def test_rows_that_cannot_be_trained_on_are_counted_and_the_rest_are_whole(caplog):
     chat, user = Xtml(_Characters(), SHORT), SUM.messages[1]
     longer = Conversation([*SUM.messages[:2], Message("assistant", " 33")])
     rows = [SUM, Conversation([user]), longer, Conversation([user, Message("assistant", " ")]), SUM]
@@ -175,8 +175,6 @@ def test_rows_that_cannot_be_trained_on_are_counted_and_the_rest_are_whole(tmp_p
     assert left_out.counts == {"too_long": 1, "nothing_to_train": 2, "refused": 0}
     left_out.warn()
     assert caplog.messages[0] == "Rows longer than the context are left out: 1. The first is 3."
-    assert read(tmp_path, *map(Conversation.to_json, rows)) == [SUM, longer, SUM]
-    assert caplog.messages[-1].endswith(f"train on are left out: 2. The first is {tmp_path}/rows.jsonl, line 2.")
 
 
 @pytest.mark.parametrize("size", [0, 1, 50])
