@@ -53,7 +53,7 @@ class _Layer(nn.Module):
         out = layout.attend(attention.layer_idx, _rotate(q, cos, signed_sin), entries, _halves, attention.scaling)
         x = x + attention.o_proj(out.flatten(1))
         gate, up = _project(self.post_attention_layernorm(x), mlp.gate_proj, mlp.up_proj)
-        return x + mlp.down_proj(mlp.act_fn(gate) * up)
+        return x + mlp.down_proj(kernels.swiglu(gate, up) if self.is_silu else mlp.act_fn(gate) * up)
 
 
 def adopt(inner: Any) -> None:
@@ -63,7 +63,7 @@ def adopt(inner: Any) -> None:
         if type(part) in (nn.Linear, norm):
             part.__class__ = _Linear if type(part) is nn.Linear else _Norm
     for layer in inner.model.layers:
-        layer.__class__ = _Layer
+        layer.__class__, layer.is_silu = _Layer, inner.config.hidden_act == "silu"
 
 
 def features(stack: Any, tokens: Tensor, layout: Layout) -> Tensor:

@@ -15,6 +15,7 @@ from k3rl_kernels.ops import (
     recurrent_kda,
     rms_norm,
     situ_glu,
+    swiglu,
     token_logprobs,
 )
 
@@ -35,5 +36,6 @@ __all__ = [
     "recurrent_kda",
     "rms_norm",
     "situ_glu",
+    "swiglu",
     "token_logprobs",
 ]

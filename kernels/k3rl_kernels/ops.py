@@ -79,6 +79,12 @@ def situ_glu(gate: Tensor, up: Tensor, limits: tuple[float, float]) -> Tensor:
     return implementation(gate).situ_glu(gate, up, limits)
 
 
+def swiglu(gate: Tensor, up: Tensor) -> Tensor:
+    """SiLU(gate) * up. All are [tokens, width]."""
+    out = cpu.swiglu(gate, up)
+    return torch.nn.functional.silu(gate) * up if out is None else out
+
+
 def linear(x: Tensor, weight: Tensor) -> Tensor:
     """x weight^T, for x [..., in]. On a CPU it is quicker than PyTorch's for the few rows of a decoding step."""
     out = cpu.linear(x, [weight])

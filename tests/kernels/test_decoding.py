@@ -63,6 +63,14 @@ def test_the_compiled_norm_matches(compiler):
     assert_close(cpu.rms_norm(x, weight, 1e-4), F.rms_norm(x, [200], weight, 1e-4), 1e-6)
 
 
+def test_the_compiled_swiglu_matches(compiler):
+    both = 5 * torch.randn(300, 512)
+    both[0, :4] = torch.tensor([-200.0, 200.0, 0.0, -87.5])
+    assert_same_function(lambda x: cpu.swiglu(*x.chunk(2, 1)), lambda x: F.silu(x[:, :256]) * x[:, 256:], [both], 1e-6)
+    both[1, 0] = torch.nan
+    assert cpu.swiglu(*both.chunk(2, 1))[1, 0].isnan()
+
+
 def test_linear_has_gradients():
     assert_same_function(kernels.linear, F.linear, [torch.randn(7, 200), torch.randn(400, 200)])
 

@@ -1,12 +1,14 @@
-"""The operations that bound decoding on a CPU, in C. Each returns None where PyTorch's version must serve."""
+"""The operations that PyTorch does slowly on a CPU, in C. Each returns None where PyTorch's version must serve."""
 
 import ctypes
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from k3rl_kernels.cpu.build import kernel
+from k3rl_kernels.cpu.build import Kernel, kernel
+from k3rl_kernels.eager.overhead import call
 
 _PLAIN = Tensor, torch.nn.Parameter
 _MOST_ROWS = 96  # beyond which repacking the weights pays
@@ -47,6 +49,31 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor | None:
     out, small = torch.empty_like(x := x.contiguous()), ctypes.c_float(eps)
     run(x.data_ptr(), weight.data_ptr(), out.data_ptr(), rows, ctypes.addressof(small))
     return out
+
+
+class _SwiGlu(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, gate: Tensor, up: Tensor, run: Kernel) -> Tensor:
+        ctx.run, out = run, gate.new_empty(gate.shape)
+        ctx.save_for_backward(gate, up)
+        run(gate.data_ptr(), up.data_ptr(), gate.stride(0), len(out), torch.get_num_threads(), out.data_ptr(), 0, 0)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor, Tensor, None]:
+        (gate, up), d_out = ctx.saved_tensors, d_out.contiguous()
+        d_gate, d_up = torch.empty_like(d_out), torch.empty_like(d_out)
+        addresses = (x.data_ptr() for x in (d_gate, d_out, d_up))
+        ctx.run(gate.data_ptr(), up.data_ptr(), gate.stride(0), len(gate), torch.get_num_threads(), *addresses)
+        return d_gate, d_up, None
+
+
+def swiglu(gate: Tensor, up: Tensor) -> Tensor | None:
+    alike = gate.shape == up.shape and gate.stride() == up.stride() and gate.stride(1) == 1
+    if not (alike and (width := gate.shape[1]) >= _LEAST_WIDTH and width % 16 == 0):
+        return None
+    run = kernel("swiglu", 8, WIDTH=width) if _is_plain(gate) and _is_plain(up) else None
+    return call(_SwiGlu, gate, up, run) if run else None
 
 
 def paged_attention(q: Tensor, k: Tensor, v: Tensor, table: Tensor, lengths: Tensor, scale: float) -> Tensor | None:

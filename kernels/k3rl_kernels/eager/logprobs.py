@@ -33,6 +33,11 @@ def _locate(targets: Tensor, first: int, width: int) -> tuple[Tensor, Tensor]:
     return column.clamp(0, width - 1), (column >= 0) & (column < width)
 
 
+def _logits(hidden: Tensor, rows: Tensor, temperature: float) -> Tensor:
+    logits = (hidden @ rows.T).float()
+    return logits if temperature == 1 else logits.div_(temperature)
+
+
 class _Logprobs(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, head: Tensor, targets: Tensor, temperature: float) -> Tensor:
@@ -40,12 +45,13 @@ class _Logprobs(torch.autograd.Function):
         total = torch.full_like(chosen, -torch.inf)
         ctx.kept = {}
         for first in range(0, len(head), SLICE):
-            logits = (hidden @ head[first : first + SLICE].T).float()
+            logits = _logits(hidden, head[first : first + SLICE], temperature)
             column, inside = _locate(targets, first, logits.shape[1])
-            chosen = torch.where(inside, logits.div_(temperature).gather(1, column), chosen)
-            total = torch.logaddexp(total, logits.logsumexp(1, keepdim=True))
+            chosen = torch.where(inside, logits.gather(1, column), chosen)
+            top = logits.amax(1, keepdim=True)
+            total = torch.logaddexp(total, logits.sub_(top).exp_().sum(1, keepdim=True).log_() + top)
             if ctx.needs_input_grad[0] and len(hidden) * (first + SLICE) <= _MOST_KEPT:
-                ctx.kept[first] = logits
+                ctx.kept[first] = logits, top
         ctx.temperature = temperature
         ctx.save_for_backward(hidden, head, targets, total)
         return (chosen - total)[:, 0]
@@ -57,9 +63,11 @@ class _Logprobs(torch.autograd.Function):
 
         def d_logits_of(first: int, rows: Tensor) -> Tensor:
             column, inside = _locate(targets, first, len(rows))
-            if (logits := ctx.kept.pop(first, None)) is None:
-                logits = (hidden @ rows.T).float().div_(ctx.temperature)
-            d_logits = logits.sub_(total).exp_().mul_(-d_out)
+            weights, top = ctx.kept.pop(first, None) or (
+                _logits(hidden, rows, ctx.temperature).sub_(total).exp_(),
+                total,
+            )
+            d_logits = weights.mul_(-d_out * (top - total).exp())
             return d_logits.scatter_add_(1, column, d_out * inside).to(head.dtype)
 
         return *gradients(hidden, head, ctx.needs_input_grad[1], SLICE, d_logits_of), None, None

@@ -53,6 +53,7 @@ def _k3rl() -> Figures:
         samples=SAMPLES,
         optimizer=OptimizerConfig(name="adamw", lr=LR),
         skip_zero_advantage=False,
+        micro_batch_tokens=4096,
     )
 
     def problem(n: int) -> Group:
