@@ -28,7 +28,7 @@ def test_rms_norm_matches_pytorch(device):
 
 @pytest.mark.parametrize(("vocab", "temperature"), [(50, 1.0), (8300, 0.7)])
 def test_logprobs_match_cross_entropy(device, monkeypatch, vocab, temperature):
-    monkeypatch.setattr("k3rl_kernels.eager.logprobs._MOST_KEPT", 100_000)  # two slices of five
+    monkeypatch.setattr("k3rl_kernels.eager.logprobs.MOST_KEPT", 100_000)  # two slices of five
     targets = torch.cat([torch.tensor([0, vocab - 1, min(8192, vocab - 2)]), torch.randint(vocab, (20,))])
     assert_same_function(
         lambda hidden, head: kernels.token_logprobs(hidden, head, targets, temperature),

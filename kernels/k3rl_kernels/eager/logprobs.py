@@ -9,7 +9,7 @@ from torch import Tensor
 from k3rl_kernels.eager.overhead import call
 
 SLICE = 2048
-_MOST_KEPT = 2**27  # logits that wait for the backward pass, which computes any others again
+MOST_KEPT = 2**26  # logits that wait for the backward pass, which computes any others again
 
 
 def gradients(
@@ -50,7 +50,7 @@ class _Logprobs(torch.autograd.Function):
             chosen = torch.where(inside, logits.gather(1, column), chosen)
             top = logits.amax(1, keepdim=True)
             total = torch.logaddexp(total, logits.sub_(top).exp_().sum(1, keepdim=True).log_() + top)
-            if ctx.needs_input_grad[0] and len(hidden) * (first + SLICE) <= _MOST_KEPT:
+            if ctx.needs_input_grad[0] and len(hidden) * (first + SLICE) <= MOST_KEPT:
                 ctx.kept[first] = logits, top
         ctx.temperature = temperature
         ctx.save_for_backward(hidden, head, targets, total)

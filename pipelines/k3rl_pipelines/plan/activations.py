@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 from k3rl.model.k3 import K3Config
 from k3rl_kernels.eager import logprobs
 from k3rl_kernels.eager.kda import CHUNK
+from k3rl_kernels.eager.logprobs import MOST_KEPT
 
 FP32 = 4
 _GPU_SLICE = 8192  # of the vocabulary; the module that sets it needs Triton
-_KEPT_LOGITS = 2**27  # by the CPU kernel, which computes any others again
 
 
 class Cost(NamedTuple):
@@ -79,7 +79,7 @@ class Pass:
             return self.each(FP32 * vocab, 3 * FP32 * vocab)
         a_slice = 2 * (self.size * min(vocab, _GPU_SLICE) if self.gpu else FP32 * min(vocab, logprobs.SLICE))
         cost = self.each(self.size * hidden, a_slice + (FP32 + self.size) * hidden)
-        return cost if self.gpu else Cost(cost.kept + FP32 * min(self.tokens * vocab, _KEPT_LOGITS), cost.working)
+        return cost if self.gpu else Cost(cost.kept + FP32 * min(self.tokens * vocab, MOST_KEPT), cost.working)
 
 
 def _mix(p: Pass, hidden: int, values: int) -> Cost:
@@ -180,7 +180,9 @@ def llama_layer(p: Pass, c: Any) -> Cost:
             p.linear(queries, hidden),
             p.norm(hidden),
             p.linear(hidden, inner, inner),
-            p.each(3 * p.size * inner, 3 * p.size * inner),  # the gate, its SiLU and the up projection
+            p.each(
+                (2 if p.size == FP32 and not p.gpu else 3) * p.size * inner, 3 * p.size * inner
+            ),  # fused in C, or not
             p.linear(inner, hidden),
         ]
     )
