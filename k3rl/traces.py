@@ -44,7 +44,8 @@ def log_trace(uri: str, experiment: str, run: str, name: str, episode: Row) -> N
     from mlflow.tracing.client import TracingClient
 
     own = hashlib.sha256(f"{run} {episode['step']} {episode['id']}".encode()).digest()[:16]
-    trace_id, moment, episode = f"tr-{own.hex()}", int(episode["time"] * 1e9), hide(episode)
+    trace_id, moment = f"tr-{own.hex()}", int(episode["time"] * 1e9)
+    episode = hide({key: value for key, value in episode.items() if key != "contexts"})
     parts: list[_Part] = [(name, "AGENT", {"prompt": episode["prompt"]}, {"answer": episode["answer"]})]
     parts += (part for conversation in episode["conversations"] for part in _turns(conversation))
 

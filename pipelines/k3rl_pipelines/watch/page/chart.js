@@ -6,7 +6,11 @@ const [WIDTH, HEIGHT, LEFT, RIGHT, TOP, BOTTOM] = [380, 220, 48, 14, 16, 36];
 
 export const colour = (index) => `var(--series-${index % 6})`;
 export const legend = (entries) =>
-  h("div", { class: "legend" }, entries.map(([name, tint]) => h("span", { style: { "--tint": tint } }, name)));
+  h(
+    "div",
+    { class: "legend" },
+    entries.map(([name, tint]) => h("span", { style: { "--tint": tint } }, name)),
+  );
 
 /** Round ticks that cover `values`, and the function that places a value between the pixels `from` and `to`. */
 function axis(values, from, to, leastStep = 0) {
@@ -34,7 +38,12 @@ function smoothed(points, weight) {
  */
 export function chart({ title, series, xLabel = "step", share = false, smoothing = 0, parts = [] }) {
   const points = series.flatMap((line) => line.points);
-  const x = axis(points.map((point) => point.x), LEFT, WIDTH - RIGHT, 1);
+  const x = axis(
+    points.map((point) => point.x),
+    LEFT,
+    WIDTH - RIGHT,
+    1,
+  );
   const heights = points.flatMap((point) => point.range ?? point.y);
   const y = axis(share && heights.every((value) => value === 1) ? [0, 1] : heights, HEIGHT - BOTTOM, TOP, share / 100);
   const path = (line, more) => svg("polyline", { points: line.map((p) => `${x.at(p.x)},${y.at(p.y)}`), ...more });

@@ -22,7 +22,13 @@ function message({ role, name, content, reasoning_content: thinking, tool_calls:
     "div",
     { class: `message ${role}` },
     h("span", { class: "role" }, role, name && h("small", {}, name)),
-    h("div", {}, thinking && h("pre", { class: "thinking" }, thinking), content && h("pre", {}, content), calls.map(toolCall)),
+    h(
+      "div",
+      {},
+      thinking && h("pre", { class: "thinking" }, thinking),
+      content && h("pre", {}, content),
+      calls.map(toolCall),
+    ),
   );
 }
 
@@ -48,8 +54,15 @@ function contexts(all) {
     policy = own.policy;
     return [marker, h("span", { class: "sampled" }, own.rewards ? rewardedTokens(own) : own.text)];
   };
-  const body = h("div", {}, all.map((runs) => h("pre", { class: "tokens" }, runs.map(run))));
-  addTip(body, ({ target }) => target.dataset.reward && `${JSON.stringify(target.textContent)}\nreward ${target.dataset.reward}`);
+  const body = h(
+    "div",
+    {},
+    all.map((runs) => h("pre", { class: "tokens" }, runs.map(run))),
+  );
+  addTip(
+    body,
+    ({ target }) => target.dataset.reward && `${JSON.stringify(target.textContent)}\nreward ${target.dataset.reward}`,
+  );
   return body;
 }
 
@@ -58,7 +71,7 @@ export function episode(row) {
   const facts = [
     `${row.domain}, ${row.effort} effort`,
     count(row.tokens, "token"),
-    isTaught ? `mean teacher reward ${signed(row.teacher_reward)}` : `reward ${number(row.reward)}`,
+    isTaught ? `mean teacher reward ${signed(row.teacher_reward)}` : `reward ${number(row.reward)} before any budget`,
     !isTaught && `advantage ${signed(row.advantage)}`,
     `task ${row.task}`,
   ];
@@ -69,7 +82,7 @@ export function episode(row) {
       n > 0 && h("p", { class: "note" }, "The environment replaced the context here."),
       conversation.messages.map(message),
     ]),
-    row.ending !== "answered" && h("p", { class: "note" }, `It is ${row.ending}. A broken turn shows only as tokens.`),
+    row.ending !== "answered" && h("p", { class: "note" }, "A broken or unfinished turn shows only as tokens."),
   );
   const scale = ["the teacher finds it less likely", h("i"), "more likely than the student does"];
   const tokens = part(
@@ -77,5 +90,8 @@ export function episode(row) {
     isTaught ? h("p", { class: "scale reward" }, scale) : h("p", { class: "note" }, "The model wrote what is tinted."),
     contexts(row.contexts),
   );
-  return [h("p", { class: "note" }, facts.filter(Boolean).join(" · ")), isTaught ? [tokens, messages] : [messages, tokens]];
+  return [
+    h("p", { class: "note" }, facts.filter(Boolean).join(" · ")),
+    isTaught ? [tokens, messages] : [messages, tokens],
+  ];
 }

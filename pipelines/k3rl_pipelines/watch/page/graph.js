@@ -60,8 +60,15 @@ export function graph(jobs, warned) {
   const nodes = arrange(jobs);
   const width = Math.max(...nodes.map((node) => node.x)) + WIDTH + 1;
   const height = Math.max(...nodes.map((node) => node.y)) + HEIGHT + 1;
-  const edges = nodes.map((to) => [...to.needs].filter((from) => from.column === to.column - 1).map((from) => edge(from, to)));
+  const edges = nodes.map((to) =>
+    [...to.needs].filter((from) => from.column === to.column - 1).map((from) => edge(from, to)),
+  );
   const style = { "max-width": `${width}px`, "min-width": `${0.7 * width}px` };
-  const picture = svg("svg", { viewBox: `0 0 ${width} ${height}`, style }, edges, nodes.map((node) => box(node, warned)));
+  const picture = svg(
+    "svg",
+    { viewBox: `0 0 ${width} ${height}`, style },
+    edges,
+    nodes.map((node) => box(node, warned)),
+  );
   return h("div", { class: "graph" }, picture);
 }

@@ -3,7 +3,11 @@
 import { chart, colour } from "./chart.js";
 import { addTip, ask, card, draw, empty, field, h, number, options, percent } from "./dom.js";
 
-const [EVEN, IDLE, BUSY] = [[238, 240, 244], [37, 99, 235], [220, 68, 38]];
+const [EVEN, IDLE, BUSY] = [
+  [238, 240, 244],
+  [37, 99, 235],
+  [220, 68, 38],
+];
 
 /** A canvas, since the released model's table has over 80,000 cells. */
 function heatMap(table) {
@@ -60,7 +64,12 @@ export function load(element) {
     if (question !== JSON.stringify(asked)) return;
     controls.hidden = !shown.job;
     steps = kept[shown.job] ?? [];
-    draw(jobs, [Object.keys(kept), shown.job], ([names, chosen]) => options(names.map((name) => [name, name]), chosen));
+    draw(jobs, [Object.keys(kept), shown.job], ([names, chosen]) =>
+      options(
+        names.map((name) => [name, name]),
+        chosen,
+      ),
+    );
     slider.max = steps.length - 1;
     slider.value = steps.indexOf(shown.step);
     const why = "It appears with the first update of a K3 model. A model without routed experts has none.";

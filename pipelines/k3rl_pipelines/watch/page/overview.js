@@ -40,11 +40,23 @@ function table(scores, models, domains, efforts) {
       h("span", {}, `${Math.round(cell.mean_tokens)} tokens`),
     );
   };
-  const cells = (domain) => efforts.map((effort) => h("td", {}, models.map((model) => bar(model, `${domain}/${effort}`))));
+  const cells = (domain) =>
+    efforts.map((effort) =>
+      h(
+        "td",
+        {},
+        models.map((model) => bar(model, `${domain}/${effort}`)),
+      ),
+    );
   return h(
     "table",
     { class: "scores" },
-    h("tr", {}, h("th"), efforts.map((effort) => h("th", {}, `${effort} effort`))),
+    h(
+      "tr",
+      {},
+      h("th"),
+      efforts.map((effort) => h("th", {}, `${effort} effort`)),
+    ),
     domains.map((domain) => h("tr", {}, h("th", {}, domain), cells(domain))),
   );
 }
@@ -66,7 +78,8 @@ function results([scores, hasSft]) {
   // Without SFT, its cells are those of the model that the run started from.
   const named = MODELS.map((model) => (model.key === "sft" && !hasSft ? { ...model, name: "Start" } : model));
   const models = named.filter((model) => scores[model.key]);
-  if (!models.length) return card("Held-out success", "", empty("No scores yet", "They appear as the eval jobs finish."));
+  if (!models.length)
+    return card("Held-out success", "", empty("No scores yet", "They appear as the eval jobs finish."));
   const places = models.flatMap((model) => Object.keys(scores[model.key])).map((place) => place.split("/"));
   const domains = [...new Set(places.map(([domain]) => domain))];
   const efforts = Object.keys(MARKS).filter((effort) => places.some((place) => place[1] === effort));
@@ -81,7 +94,11 @@ function results([scores, hasSft]) {
       "Success against tokens",
       `Higher and further left is better. Efforts: ${marks}.`,
       legend(models.map((model) => [model.name, model.tint])),
-      h("div", { class: "charts" }, domains.map((domain) => tradeOff(scores, models, domain, efforts))),
+      h(
+        "div",
+        { class: "charts" },
+        domains.map((domain) => tradeOff(scores, models, domain, efforts)),
+      ),
     ),
   ];
 }

@@ -24,14 +24,26 @@ function entry(row, isChosen, click) {
   return h(
     "button",
     { class: "entry", "aria-current": isChosen, click },
-    h("span", {}, outcome(row), h("small", {}, facts.filter(Boolean).join(" · ")), row.decision !== "undecided" && badge(row.decision)),
+    h(
+      "span",
+      {},
+      outcome(row),
+      h("small", {}, facts.filter(Boolean).join(" · ")),
+      row.decision !== "undecided" && badge(row.decision),
+    ),
     h("span", { class: "preview" }, row.answer || "(no answer)"),
   );
 }
 
 function listing(rows, chosen, choose) {
   const groupOf = (row) => row && `${row.job} ${row.step} ${row.group}`;
-  const heading = (row) => h("div", { class: "group" }, h("small", {}, `${row.job}, step ${row.step}`), h("span", { class: "preview" }, row.prompt));
+  const heading = (row) =>
+    h(
+      "div",
+      { class: "group" },
+      h("small", {}, `${row.job}, step ${row.step}`),
+      h("span", { class: "preview" }, row.prompt),
+    );
   return rows.map((row, n) => [
     groupOf(row) !== groupOf(rows[n - 1]) && heading(row),
     entry(row, isSame(row, chosen), () => choose(row)),
@@ -41,7 +53,12 @@ function listing(rows, chosen, choose) {
 function tally({ accepted = 0, rejected = 0, file }) {
   if (!accepted) return `${rejected} rejected, none accepted. Accepted episodes become a chat file for SFT.`;
   const link = h("a", { href: "accepted.jsonl", download: "" }, "Download them");
-  return [`${accepted} accepted, ${rejected} rejected. `, link, ", or give a new run ", h("code", {}, `sft.data=${file}`)];
+  return [
+    `${accepted} accepted, ${rejected} rejected. `,
+    link,
+    ", or give a new run ",
+    h("code", {}, `sft.data=${file}`),
+  ];
 }
 
 export function trajectories(element) {
@@ -53,9 +70,13 @@ export function trajectories(element) {
     field("Job", jobs),
     field("Step", h("input", { name: "step", type: "number", min: 1, placeholder: "any" })),
     Object.entries(CHOICES).map(([name, [label, ...pairs]]) => field(label, h("select", { name }, options(pairs)))),
-    field("Search", h("input", { name: "text", type: "search", placeholder: "prompt, answer, tool or task" })),
+    field("Search", h("input", { name: "text", type: "search", placeholder: "prompt, answer, tool" })),
   );
-  const [review, list, pager] = [h("p", { class: "note review" }), h("div", { class: "list" }), h("div", { class: "pager" })];
+  const [review, list, pager] = [
+    h("p", { class: "note review" }),
+    h("div", { class: "list" }),
+    h("div", { class: "pager" }),
+  ];
   const [actions, detail] = [h("div", { class: "actions" }), h("div")];
   const left = h("div", { class: "card" }, list, pager);
   const panes = h("div", { class: "panes" }, left, h("div", { class: "card detail" }, actions, detail));
@@ -96,9 +117,19 @@ export function trajectories(element) {
 
   function buttons({ job, step, decision, ending }) {
     const button = (word, label, key, disabled) =>
-      h("button", { class: word, "aria-pressed": String(decision === word), disabled, click: () => decide(word) }, label, h("kbd", {}, key));
+      h(
+        "button",
+        { class: word, "aria-pressed": String(decision === word), disabled, click: () => decide(word) },
+        label,
+        h("kbd", {}, key),
+      );
     const refusal = ending !== "answered";
-    return [h("h2", {}, `${job}, step ${step}`), outcome(chosen), button("accepted", "Accept", "A", refusal), button("rejected", "Reject", "R", false)];
+    return [
+      h("h2", {}, `${job}, step ${step}`),
+      outcome(chosen),
+      button("accepted", "Accept", "A", refusal),
+      button("rejected", "Reject", "R", false),
+    ];
   }
 
   function pages([total, first, last]) {
@@ -114,7 +145,11 @@ export function trajectories(element) {
     filters.hidden = review.hidden = !found.jobs.length;
     panes.hidden = !found.total;
     draw(nothing, [found.total, found.jobs.length], ([total, any]) => {
-      if (!any) return empty("No trajectories yet", "RL and distillation keep a few groups of each step, unless tracking.episodes is 0.");
+      if (!any)
+        return empty(
+          "No trajectories yet",
+          "RL and distillation keep a few groups of each step, unless tracking.episodes is 0.",
+        );
       return !total && empty("Nothing matches", "Loosen a filter to see more.");
     });
     if (!chosen) return;
