@@ -127,13 +127,14 @@ def test_recipes(page):
         tree = {"domains": {"one": tree}} if "env" in tree else tree
         recipe = load_recipe(tree if "model" in tree else {"extends": "tiny"} | tree)
         for source in (source for domain in recipe.domains.values() for source in domain.sources("").values()):
-            if not registry.source_file(source.env):
-                registry._checked(pkgutil.resolve_name(registry.names()[source.env]), source.env, source.options)
+            if source.env in registry.BUILT_IN:
+                registry._checked(pkgutil.resolve_name(registry.BUILT_IN[source.env]), source.env, source.options)
 
 
 @pytest.mark.parametrize("page", PAGES)
 def test_commands_options_keys_and_files_that_the_text_names_exist(page):
-    keys, named = set(_valid_keys(Recipe, {})), " ".join(re.findall(r"`([^`]+)`", prose(page)))
+    keys = {*_valid_keys(Recipe, {}), "eval.sft", "eval.experts"}  # the last two are the report's
+    named = " ".join(re.findall(r"`([^`]+)`", prose(page)))
     open_ended = {key for key in keys if not any(other.startswith(f"{key}.") for other in keys)}
     for key in re.findall(rf"(?<![\w./])((?:{'|'.join(Recipe.model_fields)})(?:\.[a-z_0-9]+)+)(?![\w(])", named):
         is_free = any(key.startswith(f"{section}.") for section in open_ended)  # a name of the user's follows
@@ -160,4 +161,4 @@ def test_links_lead_to_a_file_and_a_heading(page):
 def test_every_page_and_command_can_be_found():
     index = PAGES["README.md"] + PAGES["docs/environments.md"].replace("(families/", "(docs/families/")
     assert [page for page in PAGES if page != "README.md" and f"({page}" not in index] == []
-    assert [name for name in COMMAND.commands if f"`k3rl {name}" not in PAGES["docs/running.md"]] == []
+    assert [name for name in COMMAND.commands if f"`k3rl {name}" not in PAGES["docs/reference.md"]] == []

@@ -20,7 +20,7 @@ _LOCAL = {"placement", "parallel", "ray", "engine", "checkpoint", "tracking"}
 _HOST = re.compile(r"(?<=://)[^/\s]+")
 _FOLDERS = re.compile(r"(?:(?<![\w/.<-])|(?<=file://))~?/(?:[^\s/]+/)+")
 _EFFORT = (
-    "It was trained with a line such as `Reasoning effort: {}` at the end of the system message, so give it one. "
+    "In training, the system message ended in a line such as `Reasoning effort: {}`, so give it one. "
     "If the chat template has no system role, that line and a blank one open the first user message."
 )
 
@@ -94,7 +94,7 @@ class Card:
             f"# {title}",
             f"Post-trained with {release} from {f'`{public(start)}`' if start else 'random weights'}.",
             *("## Use", *self._use()),
-            *("## Scores", *self._scores()),
+            *("## Scores", *(self._scores() or ["This model had not been evaluated when it was exported."])),
             "## Recipe",
             "The settings that differ from the defaults, without folders, hosts, secrets or the cluster's layout.",
             _fenced("yaml", yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)),
@@ -103,7 +103,7 @@ class Card:
 
     def _use(self) -> list[str]:
         dtype = self.recipe.model.dtype
-        precision = f"It was trained and evaluated in {dtype}; a lower precision changes its logits."
+        precision = f"It was trained in {dtype}, and a lower precision changes its logits. Below, `folder` is this one."
         if self.k3:
             code = f"import torch\nimport k3rl\n\nmodel = k3rl.load_model(folder, torch.{dtype})\n"
             engine = self.recipe.engine
@@ -124,21 +124,24 @@ class Card:
             'inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")',
             "print(tokenizer.decode(model.generate(**inputs, max_new_tokens=64)[0]))",
         ]
-        return [f"{precision} {_EFFORT.format(effort)}", _fenced("python", "\n".join(lines))]
+        return [_EFFORT.format(effort), precision, _fenced("python", "\n".join(lines))]
 
     def _scores(self) -> list[str]:
-        scores = build_report(self.recipe, self.run)["eval"]
+        report = build_report(self.recipe, self.run)
+        scores, loss = report["eval"], report["held_out"].get(self.job, {}).get("loss")
+        said = [] if loss is None else [f"Its loss on held-out conversations is {loss:.4g} nats a token."]
         cells = scores[{"sft": "sft", "distill": "student"}.get(self.job, "experts")]
         if self.job.startswith("rl/"):
             cells = {name: cell for name, cell in cells.items() if name == model_name(self.job)}
         if not cells:
-            return ["This model had not been evaluated when it was exported."]
+            return said
         before = {} if self.job == "sft" else scores["sft"]
         rows = [["Domain/effort", "Tasks", "Success", "Mean tokens", "Success at the start"], ["---"] * 5]
         for name, cell in cells.items():
             start = _percent(before[name]) if name in before else ""
             rows.append([name, str(cell["n"]), _percent(cell), f"{cell['mean_tokens']:.0f}", start])
         return [
+            *said,
             f"The verifier's pass rate on held-out tasks at temperature {self.recipe.eval.temperature:g}, with its 95% "
             f"interval." + (" The start is the model before RL and distillation." if before else ""),
             "\n".join(f"| {' | '.join(row[: 5 if before else 4])} |" for row in rows),

@@ -23,7 +23,7 @@ def evaluate(
     seed: int = 0,
     temperature: Annotated[float, typer.Option(min=0, help="0 is greedy.")] = 1.0,
     max_tokens: Annotated[int, typer.Option(min=1, help="Generated in one episode.")] = 256,
-    data: Annotated[Path | None, typer.Option(help="The question and answer file of --env math.")] = None,
+    data: Annotated[Path | None, typer.Option(help="The questions and answers of --env math.")] = None,
     sandbox: SandboxOption = BackendName.bubblewrap,
     as_json: Json = False,
 ) -> None:

@@ -7,6 +7,7 @@ import torch
 
 from k3rl.errors import InputError, suggest
 from k3rl.files import atomic, explaining_a_full_disk
+from k3rl.model import pieces
 from k3rl.model.base import LanguageModel
 from k3rl.model.k3.release import MASTERS
 from k3rl.model.locate import adapter_base, is_k3, locate
@@ -17,13 +18,19 @@ from k3rl_pipelines.rundir import RunDirectory
 from k3rl_pipelines.stages import all_jobs
 from k3rl_pipelines.workbench import Workbench
 
-#: A Hub model may carry the logs of its own training, which would pass for this one's.
-_LOGS = ("_results.json", "trainer_state.json")
+#: The starting model may carry the records of its own training, which would pass for this one's.
+_LOGS = ("_results.json", "trainer_state.json", "done.json")
 
 
 def _with_card(files: dict[str, bytes], card: Card) -> dict[str, bytes]:
     kept = {name: content for name, content in files.items() if not name.endswith(_LOGS)}
     return kept | {CARD: card.text(inherited=files.get(CARD, b"")).encode()}
+
+
+def _share(folder: Path) -> None:
+    """safetensors writes files that only their owner can read, whatever the umask."""
+    for weights in folder.glob("*.safetensors"):
+        shutil.copymode(folder / CARD, weights)
 
 
 def save_export(model: LanguageModel, recipe: Recipe, run: RunDirectory, job: str, out: Path) -> None:
@@ -32,8 +39,10 @@ def save_export(model: LanguageModel, recipe: Recipe, run: RunDirectory, job: st
     model.side_files = _with_card(model.side_files, Card(recipe.resolved(), run, job, is_k3(model.folder)))
     # Not in the precision that the model came in: BF16 would round away most of a small update.
     save_model(model, out, training_state=True)
-    for masters in out.glob(f"{MASTERS}*"):
-        masters.unlink(missing_ok=True)
+    if pieces.holders(model.head).leads:
+        _share(out)
+        for masters in out.glob(f"{MASTERS}*"):
+            masters.unlink()
 
 
 def _adapters(run: RunDirectory, job: str, stack: bool) -> list[Path]:
@@ -59,6 +68,7 @@ def _save_adapter(recipe: Recipe, run: RunDirectory, job: str, out: Path, named:
         lora.stack_adapters(adapters, folder, name or "./base")
         for file, content in files.items():
             (folder / file).write_bytes(content)
+        _share(folder)
         if not name:
             (folder / "base").mkdir()
             weights = [*source.glob("*.safetensors"), *source.glob("*.safetensors.index.json")]

@@ -11,6 +11,7 @@ import tokenizers
 import torch
 import transformers
 import yaml
+from safetensors.torch import load_file, save_file
 from typer.testing import CliRunner
 
 import k3rl
@@ -54,7 +55,7 @@ RECIPE = {
     "model": {"lora": {"rank": 2, "alpha": 6}},
     "rollout": {"max_tokens": 6},
     "synth": {"tasks": 6},
-    "sft": {"steps": 12, "batch_tokens": 100, "optimizer": {"lr": 0.05}},
+    "sft": {"steps": 2, "batch_tokens": 100, "optimizer": {"lr": 3e-3}},
     "budgets": {"problems": 2, "samples": 4},
     "rl": {"steps": 1, "problems": 2, "samples": 8, "optimizer": {"lr": 1e-3}},
     "distill": {"steps": 1, "problems": 6, "optimizer": {"lr": 1e-3}},
@@ -82,9 +83,12 @@ def hub(tmp_path_factory):
     sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
     torch.manual_seed(0)
     config = transformers.LlamaConfig(vocab_size=258, eos_token_id=257, initializer_range=0.2, **sizes)
-    transformers.LlamaForCausalLM(config).bfloat16().save_pretrained(folder)
+    model = transformers.LlamaForCausalLM(config).requires_grad_(False)
+    model.model.embed_tokens.weight[:, 0], model.lm_head.weight[257, 0] = 10, 1.1  # so that replies often end
+    model.bfloat16().save_pretrained(folder)
     (folder / "README.md").write_text("---\nlicense: mit\n---\nAnother model's card.")
-    (folder / "eval_results.json").write_text("{}")
+    for record in "eval_results.json", "done.json":
+        (folder / record).write_text("{}")
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(cache))
         patch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
@@ -147,7 +151,8 @@ def test_an_adapter_holds_sft_too_so_that_it_needs_only_the_hubs_model(run, tmp_
     monkeypatch.chdir(tmp_path)
     exec(*manual.blocks("docs/exporting.md", "python"), names := {})
     model = names["model"]
-    assert model.peft_config["default"].r == 4 and not (out / "base").exists()
+    assert model.peft_config["default"].r == 4 and not (out / "base").exists() and not (out / "done.json").exists()
+    assert len({path.stat().st_mode for path in out.iterdir()}) == 1
     assert_close(logits(model), logits(run.model("distill")), 1e-5)
 
 
@@ -175,6 +180,17 @@ def test_rl_straight_on_a_bfloat16_model_is_not_rounded_away(hub, tmp_path):
     assert_close(logits(opened(out)["model"]), evaluated, 1e-5)
     with pytest.raises(k3rl.InputError, match="Name the expert to export: general/max, general/low"):
         export_model(run.path, tmp_path / "which")
+
+
+def test_the_card_of_sft_alone_has_its_held_out_loss(hub, tmp_path):
+    (chats := tmp_path / "chats.jsonl").write_text('{"prompt": "Hi", "completion": "Hello"}')
+    recipe = {
+        "stages": ["sft"],
+        "sft": {"steps": 1, "batch_tokens": 9, "data": chats.name, "eval": {"data": chats.name}},
+    }
+    run = train(tmp_path, f"model.path={NAME}", recipe=recipe)
+    (row,) = run.metrics("sft")
+    assert f"conversations is {row['eval/loss']:.4g} nats" in (run.path / "export/README.md").read_text()
 
 
 def test_the_runs_own_export_has_a_card_with_its_recipe_and_scores(run):
@@ -215,9 +231,11 @@ def test_paths_and_hosts_are_cut_from_any_text(private, shown):
 
 def test_a_k3_adapter_and_its_merge_are_the_model_that_was_evaluated(tmp_path):
     recipe = RECIPE | {"extends": "tiny", "placement": {"workers": 1}, "sft": {"steps": 1, "batch_tokens": 100}}
-    small = "model.k3.layers=2 model.k3.mla_layers=[2] budgets.samples=2 rl.samples=2 rl.skip_zero_advantage=false"
+    small = "model.k3.layers=2 model.k3.mla_layers=[2] budgets.samples=2 rl.samples=2 stages=[sft,rl] efforts=[max]"
     run = train(tmp_path, *small.split(), recipe=recipe)
-    evaluated = k3rl.load_model(run.model("rl/general/max"))
+    file = run.model("rl/general/max") / "adapter_model.safetensors"  # a model this raw earns no reward to learn from
+    save_file({key: 0.1 * torch.randn_like(x) for key, x in load_file(file).items()}, file)
+    evaluated = k3rl.load_model(file.parent)
     evaluated.set_qat(True)
     for adapter in False, True:
         out = export_model(run.path, tmp_path / f"{adapter}", "general/max", adapter=adapter)
