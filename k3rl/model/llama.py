@@ -18,10 +18,6 @@ def _halves(entries: Tensor) -> tuple[Tensor, Tensor]:
     return k, v
 
 
-def _rotate(x: Tensor, cos: Tensor, signed_sin: Tensor) -> Tensor:
-    return (x.roll(x.shape[-1] // 2, -1) * signed_sin).addcmul_(x, cos)
-
-
 class _Linear(nn.Linear):
     def forward(self, x: Tensor) -> Tensor:
         product = kernels.linear(x, self.weight)
@@ -43,14 +39,14 @@ class _Norm(nn.Module):
 
 
 class _Layer(nn.Module):
-    def forward(self: Any, x: Tensor, layout: Layout, cos: Tensor, signed_sin: Tensor) -> Tensor:
+    def forward(self: Any, x: Tensor, layout: Layout, cos: Tensor, sin: Tensor) -> Tensor:
         attention, mlp = self.self_attn, self.mlp
         projected = _project(self.input_layernorm(x), attention.q_proj, attention.k_proj, attention.v_proj)
         q, k, v = (part.view(x.shape[0], -1, attention.head_dim) for part in projected)
         if "q_norm" in attention._modules:
             q, k = attention.q_norm(q), attention.k_norm(k)
-        entries = torch.cat([_rotate(k, cos, signed_sin), v], -1)
-        out = layout.attend(attention.layer_idx, _rotate(q, cos, signed_sin), entries, _halves, attention.scaling)
+        entries = torch.cat([kernels.rotate(k, cos, sin), v], -1)
+        out = layout.attend(attention.layer_idx, kernels.rotate(q, cos, sin), entries, _halves, attention.scaling)
         x = x + attention.o_proj(out.flatten(1))
         gate, up = _project(self.post_attention_layernorm(x), mlp.gate_proj, mlp.up_proj)
         return x + mlp.down_proj(kernels.swiglu(gate, up) if self.is_silu else mlp.act_fn(gate) * up)
@@ -68,9 +64,7 @@ def adopt(inner: Any) -> None:
 
 def features(stack: Any, tokens: Tensor, layout: Layout) -> Tensor:
     x = stack.embed_tokens(tokens)
-    cos, sin = (wave[0, :, None] for wave in stack.rotary_emb(x, layout.positions[None]))
-    first, second = sin.chunk(2, -1)
-    signed_sin = torch.cat([-first, second], -1)
+    cos, sin = (wave[0].chunk(2, -1)[0].contiguous() for wave in stack.rotary_emb(x, layout.positions[None]))
     for layer in stack.layers:
-        x = layer(x, layout, cos, signed_sin)
+        x = layer(x, layout, cos, sin)
     return stack.norm(x)

@@ -85,6 +85,14 @@ def swiglu(gate: Tensor, up: Tensor) -> Tensor:
     return torch.nn.functional.silu(gate) * up if out is None else out
 
 
+def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Rotary positions for x [tokens, heads, d]: channels i and i + d/2 turn by the angles [tokens, d/2]."""
+    if (out := cpu.rotate(x, cos, sin)) is not None:
+        return out
+    (first, second), cos, sin = x.chunk(2, -1), cos[:, None], sin[:, None]
+    return torch.cat([first * cos - second * sin, second * cos + first * sin], -1)
+
+
 def linear(x: Tensor, weight: Tensor) -> Tensor:
     """x weight^T, for x [..., in]. On a CPU it is quicker than PyTorch's for the few rows of a decoding step."""
     out = cpu.linear(x, [weight])

@@ -11,10 +11,20 @@ from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 
+import torch
+from torch import Tensor
+
 _FOLDER = Path(__file__).parent
 _FLAGS = ["-O3", "-march=native", "-ffp-contract=fast", "-fno-math-errno", "-fopenmp", "-shared", "-fPIC"]
 
+_PLAIN = Tensor, torch.nn.Parameter
+LEAST_WIDTH = 128  # below which a model stays in the processor's cache, and is not worth compiling for
 Kernel = Callable[..., int]
+
+
+def is_plain(x: Tensor) -> bool:
+    """Whether a kernel can read it by its address."""
+    return type(x) in _PLAIN and x.is_cpu and x.dtype is torch.float32
 
 
 def _compile(*arguments: str) -> bytes:
@@ -40,7 +50,9 @@ def compiler_works() -> bool:
 @cache
 def _warn() -> None:
     if platform.system() == "Linux":  # elsewhere the system's compiler has no OpenMP
-        logging.getLogger(__name__).warning("Decoding on this CPU is faster with a C compiler. Install gcc, or set CC.")
+        logging.getLogger(__name__).warning(
+            "This model runs faster on a CPU with a C compiler. Install gcc, or set CC."
+        )
 
 
 @cache

@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 from k3rl.model.k3 import K3Config
 from k3rl_kernels.eager import logprobs
 from k3rl_kernels.eager.kda import CHUNK
-from k3rl_kernels.eager.logprobs import MOST_KEPT
 
 FP32 = 4
 _GPU_SLICE = 8192  # of the vocabulary; the module that sets it needs Triton
@@ -79,7 +78,7 @@ class Pass:
             return self.each(FP32 * vocab, 3 * FP32 * vocab)
         a_slice = 2 * (self.size * min(vocab, _GPU_SLICE) if self.gpu else FP32 * min(vocab, logprobs.SLICE))
         cost = self.each(self.size * hidden, a_slice + (FP32 + self.size) * hidden)
-        return cost if self.gpu else Cost(cost.kept + FP32 * min(self.tokens * vocab, MOST_KEPT), cost.working)
+        return cost if self.gpu else Cost(cost.kept + FP32 * min(self.tokens * vocab, logprobs.MOST_KEPT), cost.working)
 
 
 def _mix(p: Pass, hidden: int, values: int) -> Cost:
@@ -170,7 +169,7 @@ def llama_layer(p: Pass, c: Any) -> Cost:
     """Any other family is counted as if it were one."""
     hidden, (heads, key_heads, width) = c.hidden_size, llama_heads(c)
     inner = getattr(c, "intermediate_size", None) or 4 * hidden
-    queries, keys = heads * width, key_heads * width
+    queries, keys, fused = heads * width, key_heads * width, p.size == FP32 and not p.gpu
     layer = chain(
         [
             p.norm(hidden),
@@ -180,9 +179,7 @@ def llama_layer(p: Pass, c: Any) -> Cost:
             p.linear(queries, hidden),
             p.norm(hidden),
             p.linear(hidden, inner, inner),
-            p.each(
-                (2 if p.size == FP32 and not p.gpu else 3) * p.size * inner, 3 * p.size * inner
-            ),  # fused in C, or not
+            p.each((2 if fused else 3) * p.size * inner, 3 * p.size * inner),  # the gate, up and the SiLU
             p.linear(inner, hidden),
         ]
     )

@@ -4,6 +4,7 @@ import torch
 import transformers
 
 import k3rl
+from generating import as_segment, generate
 from k3rl.engine import BuiltinEngine, EngineConfig, Request
 from k3rl.model import huggingface, lora
 from k3rl.train import scoring
@@ -56,6 +57,22 @@ def test_scoring_and_decoding_match_transformers(tmp_path, name):
         expected = (theirs(tokens[None]).logits[0, 5:-1] / 0.7).log_softmax(-1).gather(1, tokens[6:, None])[:, 0]
         assert_close(scored, expected)
         assert_close(torch.tensor(completion.logprobs), expected)
+
+
+def test_a_model_wide_enough_for_the_compiled_kernels_has_transformers_gradients(tmp_path):
+    sizes = LLAMA | {"hidden_size": 128, "intermediate_size": 144, "head_dim": 32, "initializer_range": 0.1}
+    theirs = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model("llama", **sizes))
+    theirs.save_pretrained(tmp_path)
+    engine = BuiltinEngine(ours := k3rl.load_model(tmp_path), EngineConfig())
+    requests = [Request(key, range(20), 15, seed=key) for key in range(3)]
+    segments = list(map(as_segment, requests, generate(engine, requests)))
+    tokens = torch.tensor([segment.tokens for segment in segments])
+    expected = theirs(tokens).logits[:, 19:-1].log_softmax(-1).gather(2, tokens[:, 20:, None]).flatten()
+    assert_close(torch.tensor([logprob for segment in segments for logprob in segment.logprobs]), expected, 1e-5)
+    expected.sum().backward()
+    scoring.logprobs(ours, segments, 1.0, 1000).sum().backward()
+    for weight, oracle in zip(ours.parameters(), theirs.parameters(), strict=True):
+        assert_close(weight.grad, oracle.grad)
 
 
 def test_a_model_is_saved_as_it_came(tmp_path):

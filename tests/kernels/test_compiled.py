@@ -57,10 +57,33 @@ def test_compiled_products_match_and_a_row_does_not_depend_on_its_batch(compiler
     assert all(map(torch.equal, kernels.linears(x, parts), whole.split([24, 7, 370], 1)))
 
 
-@torch.no_grad()
-def test_the_compiled_norm_matches(compiler):
-    x, weight = 0.01 * torch.randn(2, 5, 400)[..., ::2], torch.randn(200)
-    assert_close(cpu.rms_norm(x, weight, 1e-4), F.rms_norm(x, [200], weight, 1e-4), 1e-6)
+@pytest.fixture
+def two_threads():
+    before = torch.get_num_threads()
+    torch.set_num_threads(2)
+    yield
+    torch.set_num_threads(before)
+
+
+def test_the_compiled_norm_matches(compiler, two_threads):
+    assert_same_function(
+        lambda x, weight: cpu.rms_norm(x[..., ::2], weight, 1e-4),
+        lambda x, weight: F.rms_norm(x[..., ::2], [200], weight, 1e-4),
+        [0.01 * torch.randn(2, 60, 400), torch.randn(200)],
+        1e-5,
+    )
+
+
+@pytest.mark.parametrize("rotate", [cpu.rotate, kernels.rotate], ids=["compiled", "narrow"])
+def test_rotation_is_a_complex_product(compiler, two_threads, rotate):
+    angles = 9 * torch.randn(100, 20 if rotate is cpu.rotate else 4)
+
+    def oracle(x):
+        turned = torch.complex(*x[:, :3].chunk(2, -1)) * torch.polar(torch.ones_like(angles), angles)[:, None]
+        return torch.cat([turned.real, turned.imag], -1)
+
+    x = torch.randn(100, 5, 2 * angles.shape[1])
+    assert_same_function(lambda x: rotate(x[:, :3], angles.cos(), angles.sin()), oracle, [x], 1e-6)
 
 
 def test_the_compiled_swiglu_matches(compiler):

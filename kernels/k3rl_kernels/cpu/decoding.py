@@ -1,0 +1,40 @@
+"""The products and the attention of a decoding step. No gradients."""
+
+import ctypes
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from k3rl_kernels.cpu.build import LEAST_WIDTH, is_plain, kernel
+
+_MOST_ROWS = 96  # beyond which repacking the weights pays. For one row, PyTorch repacks nothing
+
+
+def linear(x: Tensor, weights: Sequence[Tensor]) -> Tensor | None:
+    if torch.is_grad_enabled() or (width := x.shape[-1]) < LEAST_WIDTH or width % 2 or len(weights) > 3:
+        return None
+    rows, places = x.numel() // width, [0] * 6
+    if not (1 < rows <= _MOST_ROWS and is_plain(x)):
+        return None
+    for number, weight in enumerate(weights):
+        if not (is_plain(weight) and weight.stride() == (width, 1) and weight.shape[1] == width):
+            return None
+        places[2 * number : 2 * number + 2] = weight.data_ptr(), weight.shape[0]
+    if not (run := kernel("linear", 10, K=width)):
+        return None
+    x, out = x.contiguous(), x.new_empty(*x.shape[:-1], sum(places[1::2]))
+    if run(x.data_ptr(), out.data_ptr(), rows, torch.get_num_threads(), *places):
+        raise MemoryError
+    return out
+
+
+def paged_attention(q: Tensor, k: Tensor, v: Tensor, table: Tensor, lengths: Tensor, scale: float) -> Tensor | None:
+    (_, heads, page, d_k), d_v, (page_stride, head_stride, width, _) = k.shape, v.shape[-1], k.stride()
+    sizes = {"GROUP": q.shape[1] // heads, "DK": d_k, "DV": d_v, "PAGE": page, "WIDTH": width}
+    if not (min(d_k, d_v) >= 16 and all(map(is_plain, (q, k, v))) and (run := kernel("attention", 13, **sizes))):
+        return None
+    q, out, factor = q.contiguous(), q.new_empty(*q.shape[:2], d_v), ctypes.c_float(scale)
+    addresses, strides = (x.data_ptr() for x in (q, k, v, table, lengths, out)), (page_stride, head_stride)
+    run(*addresses, q.shape[0], heads, *strides, table.stride(0), ctypes.addressof(factor), torch.get_num_threads())
+    return out

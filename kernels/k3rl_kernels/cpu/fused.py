@@ -1,0 +1,95 @@
+"""Operations on rows that take PyTorch several passes, in one pass each way."""
+
+import ctypes
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from k3rl_kernels.cpu.build import LEAST_WIDTH, Kernel, is_plain, kernel
+from k3rl_kernels.eager.overhead import call
+
+
+class _RmsNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float, run: Kernel) -> Tensor:
+        ctx.run, ctx.eps, out = run, ctypes.c_float(eps), torch.empty_like(x)
+        ctx.sizes = ctypes.addressof(ctx.eps), x.numel() // x.shape[-1], torch.get_num_threads()
+        ctx.save_for_backward(x, weight)
+        run(x.data_ptr(), weight.data_ptr(), *ctx.sizes, out.data_ptr(), 0, 0)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor, Tensor, None, None]:
+        (x, weight), d_out = ctx.saved_tensors, d_out.contiguous()
+        d_x, d_weight = torch.empty_like(x), x.new_zeros(ctx.sizes[-1], x.shape[-1])
+        ctx.run(x.data_ptr(), weight.data_ptr(), *ctx.sizes, d_x.data_ptr(), d_out.data_ptr(), d_weight.data_ptr())
+        return d_x, d_weight.sum(0), None, None
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor | None:
+    if (width := x.shape[-1]) < LEAST_WIDTH or weight.shape != (width,) or not (is_plain(x) and is_plain(weight)):
+        return None
+    run = kernel("norm", 8, WIDTH=width)
+    return call(_RmsNorm, x.contiguous(), weight.contiguous(), eps, run) if run else None
+
+
+class _SwiGlu(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, gate: Tensor, up: Tensor, run: Kernel) -> Tensor:
+        ctx.run, ctx.sizes, out = (
+            run,
+            (gate.stride(0), gate.shape[0], torch.get_num_threads()),
+            gate.new_empty(gate.shape),
+        )
+        ctx.save_for_backward(gate, up)
+        run(gate.data_ptr(), up.data_ptr(), *ctx.sizes, out.data_ptr(), 0, 0)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor, Tensor, None]:
+        (gate, up), d_out = ctx.saved_tensors, d_out.contiguous()
+        d_gate, d_up = d_out.new_empty(d_out.shape), d_out.new_empty(d_out.shape)
+        ctx.run(gate.data_ptr(), up.data_ptr(), *ctx.sizes, d_gate.data_ptr(), d_out.data_ptr(), d_up.data_ptr())
+        return d_gate, d_up, None
+
+
+def swiglu(gate: Tensor, up: Tensor) -> Tensor | None:
+    alike = gate.shape == up.shape and gate.stride() == up.stride() and gate.stride(1) == 1
+    if not (alike and (width := gate.shape[1]) >= LEAST_WIDTH and width % 16 == 0 and is_plain(gate) and is_plain(up)):
+        return None
+    run = kernel("swiglu", 8, WIDTH=width)
+    return call(_SwiGlu, gate, up, run) if run else None
+
+
+def _turn(x: Tensor, cos: Tensor, sin: Tensor, run: Kernel, direction: int) -> Tensor:
+    tokens, heads, width = x.shape
+    x, out = x if x.stride()[1:] == (width, 1) else x.contiguous(), x.new_empty(tokens, heads, width)
+    sizes = tokens, heads, direction, torch.get_num_threads()
+    run(x.data_ptr(), x.stride(0), cos.data_ptr(), sin.data_ptr(), out.data_ptr(), *sizes)
+    return out
+
+
+class _Rotation(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor, run: Kernel) -> Tensor:
+        ctx.angles = cos, sin, run
+        return _turn(x, cos, sin, run, 1)
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor, None, None, None]:
+        cos, sin, run = ctx.angles
+        return _turn(d_out, cos, sin, run, -1), None, None, None
+
+
+def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor | None:
+    tokens, _, width = x.shape
+    fits = (
+        width >= 32
+        and cos.shape == sin.shape == (tokens, width // 2)
+        and is_plain(x)
+        and is_plain(cos)
+        and is_plain(sin)
+    )
+    run = kernel("rotate", 9, HALF=width // 2) if fits and width % 2 == 0 else None
+    return call(_Rotation, x, cos.contiguous(), sin.contiguous(), run) if run else None
