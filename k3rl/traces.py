@@ -4,7 +4,7 @@ import base64
 import hashlib
 import json
 from collections.abc import Iterator
-from itertools import zip_longest
+from itertools import chain, repeat
 from typing import Any
 
 from k3rl.samples import Row
@@ -31,8 +31,9 @@ def _turns(conversation: Row) -> Iterator[_Part]:
             heard, start = list(map(_as_openai, messages[start:place])), place + 1
             yield "assistant", "CHAT_MODEL", {"messages": heard}, {"choices": [{"message": _as_openai(message)}]}
             calls = [call["function"] for call in message.get("tool_calls", ())]
-            for call, result in zip_longest(calls, messages[start : start + len(calls)], fillvalue={}):
-                yield call["name"], "TOOL", call["arguments"], result["content"] if result.get("role") == "tool" else ""
+            results = [other["content"] for other in messages[start : start + len(calls)] if other["role"] == "tool"]
+            for call, result in zip(calls, chain(results, repeat(""))):
+                yield call["name"], "TOOL", call["arguments"], result
 
 
 def log_trace(uri: str, experiment: str, run: str, name: str, episode: Row) -> None:

@@ -67,7 +67,8 @@ def read_activity(folder: Path) -> dict[str, Any]:
     """Its `state` is running, ended, stopped, failed or dead."""
     path, was_locked = folder / _FILE, _is_locked(folder)
     unknown = {"state": "ended", "host": "", "pid": 0, "command": [], "folder": "", "running": [], "error": ""}
-    stored = read_json(path) | {"time": path.stat().st_mtime} if path.exists() else unknown | {"time": 0}
+    stored: dict[str, Any] = read_json(path) if path.exists() else unknown
+    stored["time"] = path.stat().st_mtime if path.exists() else 0
     if stored["state"] == "running" and not (was_locked or _is_locked(folder)):  # it may have begun or ended between
         # Not every shared file system shows one machine's locks to another.
         is_heard = stored["host"] != socket.gethostname() and time.time() - stored["time"] < _SILENT_SECONDS

@@ -6,6 +6,7 @@ from statistics import fmean
 
 WINDOW = 5  # steps; a single one is too noisy to judge by
 _EQUAL, _TRUNCATED, _DRIFT, _ENTROPY_LEFT = 0.95, 0.5, 0.01, 0.2
+_SOLVED = 0.8  # the success above which sameness is what learning looks like
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,7 @@ class Health:
 
     def add(self, row: dict[str, float]) -> list[Concern]:
         """The concerns that are new."""
-        for name in row.keys() & {"equal_groups", "success", "entropy", "truncated", "sampler_kl"}:
+        for name in row.keys() & {"equal_groups", "success", "entropy", "truncated", "sampler_kl", "multiplier"}:
             self._recent[name].append(row[name])
         enough = min(WINDOW, row["total"])
         means = {name: fmean(values) for name, values in self._recent.items() if len(values) >= enough}
@@ -41,22 +42,24 @@ class Health:
         return [Concern(kind, self._job, int(row["step"]), *words) for kind, words in new.items()]
 
     def _judge(self, means: dict[str, float]) -> dict[str, tuple[str, str]]:
-        found, section = {}, self._section
-        if (share := means.get("equal_groups", 0)) >= _EQUAL:
-            success = means.get("success", 0.5)
-            if success > 0.9:
-                remedy = "The model solves nearly every task: give it harder ones, or lower rl.multipliers."
-            elif success < 0.1:
-                remedy = "The model solves almost no task: give it easier ones or more SFT, and try `k3rl env check`."
+        # Distillation has no success, and takes on its teachers' entropy.
+        found, section, success = {}, self._section, means.get("success", 1.0)
+        is_getting_harder = len(set(self._recent["multiplier"])) > 1  # the budget is still shrinking
+        if (share := means.get("equal_groups", 0)) >= _EQUAL and not (success > _SOLVED and is_getting_harder):
+            if success > _SOLVED:
+                remedy = "The model solves most tasks: give it harder ones, or lower rl.multipliers."
+            elif success < 1 - _SOLVED:
+                remedy = "The model solves few tasks: give it easier ones or more SFT, and try `k3rl env check`."
             else:
                 remedy = "Each task is always or never solved: raise rl.temperature or rl.samples."
             text = f"In {share:.0%} of recent groups every sample got the same reward, so they teach nothing."
             found["equal_rewards"] = text, remedy
-        if (entropy := means.get("entropy", self._first_entropy)) < _ENTROPY_LEFT * self._first_entropy:
+        entropy = means.get("entropy", self._first_entropy)
+        if entropy < _ENTROPY_LEFT * self._first_entropy and success <= _SOLVED:
             found["entropy_collapse"] = (
                 f"Entropy has fallen from {self._first_entropy:.2g} to {entropy:.2g} nats a token, so the model "
-                "has nearly stopped trying new things.",
-                f"If success has stopped rising, lower {section}.optimizer.lr or raise {section}.temperature.",
+                f"has nearly stopped trying new things, with success at {success:.0%}.",
+                f"Lower {section}.optimizer.lr or raise {section}.temperature.",
             )
         if (share := means.get("truncated", 0)) >= _TRUNCATED:
             found["truncation"] = (

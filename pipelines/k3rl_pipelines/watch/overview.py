@@ -74,7 +74,7 @@ def _history(path: Path, job: str, _: tuple[int, int]) -> History:
 
 def headline(row: Row) -> str:
     names: list[str] = [name for name in ("success", "reverse_kl", "mean_tokens") if name in row] or ["loss"]
-    return "  ".join(f"{name} {row[name]:.3g}" for name in names if name in row)
+    return "  ".join(f"{name.removeprefix('mean_')} {row[name]:.3g}" for name in names if name in row)
 
 
 def _job(run: Path, name: str, result: Row | None, activity: Row) -> Row:
@@ -122,7 +122,7 @@ def _advice(run: Path, state: str, activity: Row) -> tuple[str, str]:
 def overview(run: Path) -> Row:
     graph, activity = job_graph(run), read_activity(run)
     results = {name: read_json(run / name / "done.json") for name in graph if (run / name / "done.json").exists()}
-    jobs = [_job(run, name, results.get(name), activity) | {"needs": needs} for name, needs in graph.items()]
+    jobs: list[Row] = [_job(run, name, results.get(name), activity) | {"needs": needs} for name, needs in graph.items()]
     state = activity["state"]
     if state == "ended":
         state = "finished" if len(results) == len(graph) else "partial"

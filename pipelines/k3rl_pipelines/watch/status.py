@@ -39,22 +39,25 @@ def _clock(seconds: float) -> str:
     return str(timedelta(seconds=round(max(0, seconds))))
 
 
+def _group(job: Row) -> str:
+    """The experts stand alone, since their figures are what a reader is after."""
+    stage = job["name"].split("/")[0]
+    return job["name"] if stage == "rl" and job["state"] != "waiting" else stage
+
+
 def _jobs_table(jobs: list[Row]) -> Table:
-    """A stage takes one line, unless its jobs have something of their own to show."""
+    """A stage's jobs that wait, or that are done, share a line."""
     table = Table(box=None, show_header=False, pad_edge=False)
-    for stage, same in groupby(jobs, lambda job: job["name"].split("/")[0]):
-        own = list(same)
-        states = {job["state"] for job in own}
-        if len(own) > 1 and (states == {"waiting"} or (states == {"done"} and stage != "rl")):
-            table.add_row(stage, Text(state := states.pop(), _STYLES[state]), f"{len(own)} jobs")
+    for (stage, state), same in groupby(jobs, lambda job: (_group(job), job["state"])):
+        if len(own := list(same)) > 1 and state in ("waiting", "done"):
+            table.add_row(stage, Text(state, _STYLES[state]), f"{len(own)} jobs")
             continue
         for job in own:
-            took = "" if job["seconds"] is None else _clock(job["seconds"])
-            clock = took if job["seconds_left"] is None else f"{_clock(job['seconds_left'])} left"
-            steps = f"{job['step']}/{job['total']}" if job["total"] else ""
-            table.add_row(
-                job["name"], Text(job["state"], _STYLES.get(job["state"], "yellow")), steps, clock, job["headline"]
-            )
+            seconds, figures = job["seconds"], job["headline"]
+            if job["seconds_left"] is not None:
+                seconds, figures = job["seconds_left"], f"left  {figures}"
+            steps, clock = f"{job['step']}/{job['total']}" if job["total"] else "", _clock(seconds) if seconds else ""
+            table.add_row(job["name"], Text(state, _STYLES.get(state, "yellow")), steps, clock, figures)
     return table
 
 

@@ -54,7 +54,7 @@ class Query(BaseModel):
         )
 
     def rank(self, row: Row) -> float:
-        reward = row.get("reward", row.get("teacher_reward", 0))
+        reward = row["reward" if "reward" in row else "teacher_reward"]
         times = {"newest": -row["time"], "oldest": row["time"]}
         return (times | {"best": -reward, "worst": reward, "longest": -row["tokens"]})[self.order]
 

@@ -48,6 +48,11 @@ def test_a_lasting_sign_is_raised_once_with_its_remedy_and_one_bad_step_is_not(s
     assert concern.kind == kind and remedy in concern.remedy and 13 < concern.step <= 18
 
 
+def test_a_model_that_has_learned_its_tasks_while_the_budget_shrinks_raises_nothing():
+    health, solved = Health("rl/a/high"), SOUND | {"success": 1, "equal_groups": 1, "total": 20}
+    assert not any(health.add(solved | {"step": n, "multiplier": 2 - n / 20, "entropy": 2**-n}) for n in range(1, 21))
+
+
 def test_the_run_warns_once_and_status_says_the_same(run, caplog):
     def follow(job, first_step=0):
         monitor.start(Job(job), first_step)
@@ -73,7 +78,7 @@ def test_status_tells_a_live_run_from_a_dead_one(run, monkeypatch):
     with run.open(run.recipe(), {}):
         (activity := Activity(run.path)).set_running(["sft"])
         live = json.loads(status(run.path, "--json"))
-        assert "0:00:18 left" in status(run.path)
+        assert "0:00:18  left" in status(run.path)
     dead = overview(run.path)
     assert live["state"] == "running" and [job["state"] for job in live["jobs"][:3]] == ["done", "running", "waiting"]
     assert dead["state"] == "dead" and dead["jobs"][1].items() >= {"state": "interrupted", "step": 4}.items()

@@ -17,6 +17,7 @@ const isSame = (a, b) => a?.id === b?.id && a?.job === b?.job && a?.step === b?.
 function entry(row, isChosen, click) {
   const facts = [
     "reward" in row ? `reward ${number(row.reward)}` : `teacher ${signed(row.teacher_reward)}`,
+    row.advantage && `advantage ${signed(row.advantage)}`,
     count(row.tokens, "token"),
     row.calls && count(row.calls, "call"),
     row.pauses && count(row.pauses, "pause"),
