@@ -7,12 +7,14 @@ if TYPE_CHECKING:
     from k3rl.chat import Message, ToolCall, load_chat
     from k3rl.env import Attempt, Context, Environment, State, Task, tool
     from k3rl.errors import InputError, Outage
+    from k3rl.images import Image
     from k3rl.model.store import load_model, save_model
 
 __all__ = [
     "Attempt",
     "Context",
     "Environment",
+    "Image",
     "InputError",
     "Message",
     "Outage",
@@ -28,6 +30,7 @@ _HOMES = {
     "chat": ("Message", "ToolCall", "load_chat"),
     "env": ("Attempt", "Context", "Environment", "State", "Task", "tool"),
     "errors": ("InputError", "Outage"),
+    "images": ("Image",),
     "model.store": ("load_model", "save_model"),
 }
 

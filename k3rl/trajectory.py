@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from k3rl.images import Image
+
 
 @dataclass
 class Segment:
@@ -14,7 +16,7 @@ class Segment:
     `logprobs` and `versions` have an entry for each sampled token, in order: the sampler's
     log-probability, and the number of updates that the sampling policy had had.
     With routing replay, `routes` has an entry for each token that the sampler read, from the first:
-    the experts that it chose, as int16 [routed layers, k].
+    the experts that it chose, as int16 [routed layers, k]. `images` are those that the negative tokens stand for.
     """
 
     tokens: list[int] = field(default_factory=list)
@@ -22,8 +24,10 @@ class Segment:
     logprobs: list[float] = field(default_factory=list)
     versions: list[int] = field(default_factory=list)
     routes: list[bytes] = field(default_factory=list)
+    images: list[Image] = field(default_factory=list)
 
-    def add(self, tokens: Sequence[int], loss: bool = False) -> None:
+    def add(self, tokens: Sequence[int], loss: bool = False, images: Sequence[Image] = ()) -> None:
+        self.images += images
         self.tokens += tokens
         self.loss_mask += [loss] * len(tokens)
 
@@ -45,12 +49,13 @@ class Segment:
         return sum(self.loss_mask)
 
     def to_json(self) -> dict[str, Any]:
-        return vars(self) | {"routes": [base64.b64encode(route).decode() for route in self.routes]}
+        routes = [base64.b64encode(route).decode() for route in self.routes]
+        return vars(self) | {"routes": routes, "images": [image.urls for image in self.images]}
 
     @classmethod
     def from_json(cls, row: dict[str, Any]) -> "Segment":
         row = row | {"routes": list(map(base64.b64decode, row.get("routes", [])))}
-        return cls(**row)
+        return cls(**row | {"images": list(map(Image.from_url, row.get("images", [])))})
 
 
 @dataclass

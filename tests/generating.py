@@ -31,7 +31,7 @@ def generate(engine, requests):
 
 def as_segment(request, completion):
     segment = Segment(routes=list(completion.routes))
-    segment.add(request.tokens)
+    segment.add(request.tokens, images=request.images)
     segment.add_sampled(completion.tokens, completion.logprobs, completion.versions)
     return segment
 

@@ -2,9 +2,13 @@
 
 import dataclasses
 
+import numpy as np
+import PIL.Image
 import torch
 
+from k3rl.images import Image
 from k3rl.model.k3 import K3Config, K3Model
+from k3rl.model.k3.config import VisionConfig
 
 SMALL = K3Config(
     vocab_size=64,
@@ -27,6 +31,14 @@ SMALL = K3Config(
     expert_width=32,
     latent=32,
 )
+SMALL_VISION = VisionConfig(
+    hidden=16, layers=2, heads=2, qkv_width=24, mlp_width=24, patch=2, rows=4, columns=4, frames=2
+)
+
+
+def noise(seed, width=8, height=8, frames=1):
+    pixels = np.random.default_rng(seed).integers(256, size=(frames, height, width, 3), dtype=np.uint8)
+    return Image.open(list(map(PIL.Image.fromarray, pixels)))
 
 
 def small_model(seed=0, **changes):
@@ -36,10 +48,10 @@ def small_model(seed=0, **changes):
     with torch.no_grad():
         for name, weight in model.state_dict().items():
             if weight.ndim == 1 or "_res_proj" in name:
-                noise = 0.2 * torch.randn(weight.shape, generator=generator)
+                change = 0.2 * torch.randn(weight.shape, generator=generator)
                 if name.endswith("A_log"):
-                    noise[model.config.kda_heads :] = 0
-                weight.add_(noise)
+                    change[model.config.kda_heads :] = 0
+                weight.add_(change)
     return model
 
 

@@ -1,14 +1,17 @@
 """Conversations, and the interface that turns them into one model's tokens."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Protocol, Self
 
+from k3rl.images import Image
 from k3rl.trajectory import Segment
 
 Effort = Literal["max", "high", "low"]
 EFFORTS: tuple[Effort, ...] = ("max", "high", "low")
+Role = Literal["system", "user", "assistant", "tool"]
 ToolSchema = dict[str, Any]  # OpenAI's {"type": "function", "function": {...}}
+NO_VISION = "A message has an image, but this model reads only text. Use a K3 model with a vision tower."
 
 
 @dataclass(frozen=True)
@@ -19,30 +22,73 @@ class ToolCall:
 
 @dataclass(frozen=True)
 class Message:
-    """Tool results follow their assistant message in call order, and `tool` names the tool."""
+    """Tool results follow their assistant message in call order, and `tool` names the tool.
 
-    role: Literal["system", "user", "assistant", "tool"]
+    `places` are the images' offsets in `content`. Without them, the images come first.
+    """
+
+    role: Role
     content: str = ""
     reasoning: str = ""
     tool_calls: Sequence[ToolCall] = ()
     tool: str = ""
+    images: Sequence[Image] = ()
+    places: Sequence[int] = ()
 
     def __post_init__(self) -> None:
         """JSON and file names can hold half a character, which no tokenizer takes."""
         for name, text in ("content", self.content), ("reasoning", self.reasoning):
             if isinstance(text, str) and not text.isascii():
                 object.__setattr__(self, name, text.encode(errors="replace").decode())
+        object.__setattr__(self, "images", tuple(self.images))
+        object.__setattr__(self, "places", tuple(self.places) or (0,) * len(self.images))
+
+    @classmethod
+    def of(cls, role: Role, *parts: str | Image, **more: Any) -> Self:
+        """From text and images, in their order."""
+        text, images, places = "", list[Image](), list[int]()
+        for part in parts:
+            if isinstance(part, Image):
+                images.append(part)
+                places.append(len(text))
+            else:
+                text += part
+        return cls(role, text, images=images, places=places, **more)
+
+    @property
+    def parts(self) -> list[str | Image]:
+        texts = [self.content[start:end] for start, end in zip([0, *self.places], [*self.places, None])]
+        return [part for pair in zip(texts, [*self.images, ""], strict=True) for part in pair if part != ""]
 
     def to_json(self) -> dict[str, Any]:
         """The message in OpenAI's layout."""
         calls = [{"type": "function", "function": vars(call)} for call in self.tool_calls]
         optional = {"reasoning_content": self.reasoning, "tool_calls": calls, "name": self.tool}
-        return {"role": self.role, "content": self.content} | {k: v for k, v in optional.items() if v}
+        content = list(map(_part_to_json, self.parts)) if self.images else self.content
+        return {"role": self.role, "content": content} | {k: v for k, v in optional.items() if v}
 
     @classmethod
     def from_json(cls, row: dict[str, Any]) -> Self:
         calls = tuple(ToolCall(**call["function"]) for call in row.get("tool_calls", ()))
-        return cls(row["role"], row["content"], row.get("reasoning_content", ""), calls, row.get("name", ""))
+        parts = map(_part_from_json, row["content"]) if isinstance(row["content"], list) else [row["content"]]
+        more = {"reasoning": row.get("reasoning_content", ""), "tool_calls": calls, "tool": row.get("name", "")}
+        return cls.of(row["role"], *parts, **more)
+
+
+def _part_to_json(part: str | Image) -> dict[str, Any]:
+    if isinstance(part, str):
+        return {"type": "text", "text": part}
+    if len(urls := part.urls) > 1:
+        return {"type": "video", "video": urls}
+    return {"type": "image_url", "image_url": {"url": urls[0]}}
+
+
+def _part_from_json(part: dict[str, Any]) -> str | Image:
+    return part["text"] if part["type"] == "text" else Image.from_url(part.get("video") or part["image_url"]["url"])
+
+
+def images_in(messages: Iterable[Message]) -> list[Image]:
+    return [image for message in messages for image in message.images]
 
 
 @dataclass
@@ -66,7 +112,10 @@ class Reply(NamedTuple):
 
 
 class ChatFormat(Protocol):
-    """Text inside a message is always encoded as text, even if it spells a special token."""
+    """Text inside a message is always encoded as text, even if it spells a special token.
+
+    An image becomes negative tokens (see `k3rl.images`), or raises InputError if the model cannot read images.
+    """
 
     @property
     def stop_tokens(self) -> frozenset[int]: ...
@@ -94,7 +143,7 @@ def render(chat: ChatFormat, conversation: Conversation) -> Segment:
             heard.append(message)
             continue
         opening = Conversation(heard, conversation.tools, conversation.effort)
-        segment.add(chat.follow_up(heard) if segment.tokens else chat.prompt(opening))
+        segment.add(chat.follow_up(heard) if segment.tokens else chat.prompt(opening), images=images_in(heard))
         segment.add(chat.reply(message), loss=True)
         heard = []
     return segment

@@ -8,9 +8,10 @@ from pathlib import Path
 from k3rl.chat.messages import ChatFormat, Conversation, render
 from k3rl.chat.template import Template
 from k3rl.chat.vocabulary import JsonVocabulary, TiktokenVocabulary, Vocabulary, train_vocabulary
-from k3rl.chat.xtml import RELEASE, SHORT, SPECIAL_TOKENS, Dialect, Xtml
+from k3rl.chat.xtml import MEDIA_TOKENS, RELEASE, SHORT, SPECIAL_TOKENS, Dialect, Xtml
 from k3rl.errors import InputError
 from k3rl.files import read_json
+from k3rl.images import Sight
 from k3rl.model.locate import is_k3, locate_base
 
 DIALECT_FILE = "xtml.json"
@@ -26,7 +27,7 @@ def load_chat(model: str | Path) -> ChatFormat:
     if is_k3(folder):
         vocabulary = _load_vocabulary(folder)
         if not (missing := [name for name in SPECIAL_TOKENS if name not in vocabulary.special]):
-            return Xtml(vocabulary, _load_dialect(folder))
+            return Xtml(vocabulary, _load_dialect(folder), _load_sight(folder))
         if not (has_template and isinstance(vocabulary, JsonVocabulary)):
             raise InputError(f"The tokenizer in {folder} lacks XTML's {missing[0]} and has no chat template.")
     if not has_template:
@@ -66,11 +67,17 @@ def _load_dialect(folder: Path) -> Dialect:
     return Dialect(**stored)
 
 
+def _load_sight(folder: Path) -> Sight | None:
+    if not (sizes := read_json(folder / "config.json").get("vision_config")):
+        return None
+    return Sight.of(sizes.get("patch_size", 14), sizes.get("init_pos_emb_time", 4))
+
+
 class _Collector:
     """A vocabulary that only notes which texts the format asks it to encode."""
 
     def __init__(self) -> None:
-        self.special = {name: n for n, name in enumerate(SPECIAL_TOKENS)}
+        self.special = {name: n for n, name in enumerate(SPECIAL_TOKENS + MEDIA_TOKENS)}
         self.texts: list[str] = []
 
     def encode(self, text: str) -> list[int]:
@@ -81,11 +88,13 @@ class _Collector:
         return ""
 
 
-def train_chat(conversations: Iterable[Conversation], size: int) -> tuple[dict[str, bytes], dict[str, int]]:
+def train_chat(
+    conversations: Iterable[Conversation], size: int, sight: Sight | None = None
+) -> tuple[dict[str, bytes], dict[str, int]]:
     """Train a tokenizer for short XTML. Returns a model's side files, and its special tokens, which come last."""
     collector = _Collector()
     for conversation in conversations:
-        render(Xtml(collector, SHORT), conversation)  # made anew, so that the cue's tags count each time
-    document = train_vocabulary(collector.texts, SPECIAL_TOKENS, size)
+        render(Xtml(collector, SHORT, sight), conversation)  # made anew, so that the cue's tags count each time
+    document = train_vocabulary(collector.texts, SPECIAL_TOKENS + (MEDIA_TOKENS if sight else ()), size)
     files = {"tokenizer.json": document, DIALECT_FILE: json.dumps({"version": 1} | asdict(SHORT))}
     return {name: text.encode() for name, text in files.items()}, JsonVocabulary(document).special

@@ -10,7 +10,8 @@ from typing import Any
 
 from k3rl.chat.calls import HERMES
 from k3rl.chat.habits import ANSWER, SAID, TOOLS, USER, Habits
-from k3rl.chat.messages import Conversation, Message, Reply, ToolCall, ToolSchema
+from k3rl.chat.messages import NO_VISION, Conversation, Message, Reply, ToolCall, ToolSchema, images_in
+from k3rl.errors import InputError
 
 _log = logging.getLogger(__name__)
 _TOOLS_NOTE = (
@@ -21,6 +22,11 @@ _TOOLS_NOTE = (
 @cache
 def _warn_of_calls(model: str) -> None:
     _log.warning("k3rl cannot read the tool calls of %s's template, so it asks for <tool_call> blocks of JSON.", model)
+
+
+def _refuse_images(messages: Sequence[Message]) -> None:
+    if images_in(messages):
+        raise InputError(NO_VISION)
 
 
 class Template:
@@ -36,6 +42,7 @@ class Template:
         self._lead = habits.head.removeprefix(habits.cue).strip() if habits.head.startswith(habits.cue) else ""
 
     def prompt(self, conversation: Conversation) -> list[int]:
+        _refuse_images(conversation.messages)
         habits, tools = self._habits, conversation.tools
         notes = [m.content for m in takewhile(lambda m: m.role == "system", conversation.messages)]
         messages = conversation.messages[len(notes) :]
@@ -106,6 +113,7 @@ class Template:
 
     def _fit(self, messages: Sequence[Message]) -> list[Message]:
         """Shielded, and reduced to the roles and parts that the template knows."""
+        _refuse_images(messages)
         habits, shield, fitted, previous = self._habits, self._controls.shield, list[Message](), ""
         for message in messages:
             role, text = message.role, shield(message.content)

@@ -5,6 +5,7 @@
 [/message]<|end_of_msg|>
 
 Here [tag] stands for <|open|>tag<|sep|>, and [/tag] for <|close|>tag<|sep|>.
+An image is <|media_begin|>image WxH<|media_content|>, its own tokens, and <|media_end|>.
 """
 
 import json
@@ -12,13 +13,18 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
-from itertools import groupby
+from itertools import chain, groupby
 from typing import Any
 
-from k3rl.chat.messages import Conversation, Message, Reply, ToolCall, ToolSchema
+from k3rl.chat.messages import NO_VISION, Conversation, Message, Reply, ToolCall, ToolSchema
 from k3rl.chat.vocabulary import Vocabulary
+from k3rl.errors import InputError
+from k3rl.images import Image, Sight
 
 SPECIAL_TOKENS = OPEN, CLOSE, SEP, END = "<|open|>", "<|close|>", "<|sep|>", "<|end_of_msg|>"
+MEDIA_TOKENS = MEDIA_BEGIN, MEDIA_CONTENT, MEDIA_PAD, MEDIA_END = tuple(
+    f"<|media_{name}|>" for name in ("begin", "content", "pad", "end")
+)
 _TYPES = {str: "string", bool: "boolean", int: "number", float: "number", type(None): "null", dict: "object"}
 _HEADER = re.compile(r'(\w+)((?: \w+="[^"]*")*)')
 
@@ -52,8 +58,9 @@ class _Element:
 
 
 class Xtml:
-    def __init__(self, vocabulary: Vocabulary, dialect: Dialect) -> None:
-        self._text, self.decode, self._dialect = vocabulary.encode, vocabulary.decode, dialect
+    def __init__(self, vocabulary: Vocabulary, dialect: Dialect, sight: Sight | None = None) -> None:
+        self._text, self._vocabulary, self._dialect = vocabulary.encode, vocabulary, dialect
+        self.sight = sight if all(name in vocabulary.special for name in MEDIA_TOKENS) else None
         self._open, self._close, self._sep, self._end = (vocabulary.special[name] for name in SPECIAL_TOKENS)
         self._special = frozenset(vocabulary.special.values())
         self.stop_tokens = frozenset([self._end])
@@ -64,9 +71,9 @@ class Xtml:
         tokens = []
         if conversation.tools:
             tools = json.dumps(conversation.tools, ensure_ascii=False, separators=(",", ":"), sort_keys=True)
-            tokens += self._message(self._dialect.tools.format(tools), role="system", type="tool-declare")
+            tokens += self._message([self._dialect.tools.format(tools)], role="system", type="tool-declare")
         effort = self._dialect.effort.format(conversation.effort)
-        tokens += self._message(effort, role="system", type="thinking-effort")
+        tokens += self._message([effort], role="system", type="thinking-effort")
         return tokens + self.follow_up(conversation.messages)
 
     def follow_up(self, messages: Sequence[Message]) -> list[int]:
@@ -77,12 +84,14 @@ class Xtml:
                 tokens, results = tokens + self._cue + self.reply(message), 0
             elif message.role == "tool":
                 results += 1
-                tokens += self._message(message.content, role="tool", tool=message.tool, index=str(results))
+                tokens += self._message(message.parts, role="tool", tool=message.tool, index=str(results))
             else:
-                tokens += self._message(message.content, role=message.role)
+                tokens += self._message(message.parts, role=message.role)
         return tokens + self._cue
 
     def reply(self, message: Message) -> list[int]:
+        if message.images:
+            raise InputError("An assistant's message has an image, but a model writes only text.")
         tokens = self._text(message.reasoning) + self._stop("think")
         tokens += self._element("response", self._text(message.content))
         if message.tool_calls:
@@ -96,6 +105,11 @@ class Xtml:
             return Reply(_assistant_message(self._tree(tokens)), thinking)
         except (ValueError, LookupError, RecursionError):
             return Reply(None, thinking)
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        """An image's tokens read as one pad."""
+        runs = groupby(tokens, lambda token: token < 0)
+        return "".join(MEDIA_PAD if is_image else self._vocabulary.decode(list(run)) for is_image, run in runs)
 
     def _start(self, tag: str, **attributes: str) -> list[int]:
         pieces = [tag]
@@ -111,8 +125,16 @@ class Xtml:
     def _element(self, tag: str, body: list[int], /, **attributes: str) -> list[int]:
         return self._start(tag, **attributes) + body + self._stop(tag)
 
-    def _message(self, text: str, /, **attributes: str) -> list[int]:
-        return [*self._element("message", self._text(text), **attributes), self._end]
+    def _message(self, parts: Sequence[str | Image], /, **attributes: str) -> list[int]:
+        pieces = (self._text(part) if isinstance(part, str) else self._image(part) for part in parts)
+        return [*self._element("message", list(chain.from_iterable(pieces)), **attributes), self._end]
+
+    def _image(self, image: Image) -> list[int]:
+        if not self.sight:
+            raise InputError(NO_VISION)
+        begin, content, _, end = (self._vocabulary.special[name] for name in MEDIA_TOKENS)
+        header = self._text(f"{'video' if image.frames[1:] else 'image'} {image.width}x{image.height}")
+        return [begin, *header, content, *self.sight.tokens(image), end]
 
     def _call(self, call: ToolCall, index: int) -> list[int]:
         body = []

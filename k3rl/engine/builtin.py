@@ -16,6 +16,7 @@ from k3rl.engine.layouts import Decoding, Prefill
 from k3rl.engine.pages import PAGE, CacheShape, Capacity
 from k3rl.engine.sampling import sample, uniforms
 from k3rl.errors import InputError
+from k3rl.images import Image
 from k3rl.model.adapters import Adapters
 from k3rl.model.base import LanguageModel
 from k3rl.model.layout import Layout, Memory
@@ -33,6 +34,7 @@ class BuiltinEngine:
         self._prefilling: list[Row] = []
         self._decoding: list[Row] = []  # in the order of their states
         self._steps_waited, self._overfull = 0, False
+        self._encoded: dict[Image, Tensor] = {}  # kept while a prompt that has the image is being read
         #: The most tokens of one sequence. One page is kept for the copy of a shared one.
         self.longest = min(model.context_length, PAGE * (self._capacity.pages - 1))
 
@@ -84,7 +86,7 @@ class BuiltinEngine:
             raise RuntimeError("The cache is dropped while requests are being decoded.")
         if cache := vars(self).pop("_cache", None):
             cache.prefixes.clear()
-        self._steps_waited, self._overfull = 0, False
+        self._steps_waited, self._overfull, self._encoded = 0, False, {}
 
     def weights_changed(self, version: int) -> None:
         self.sleep()
@@ -137,7 +139,9 @@ class BuiltinEngine:
                 lengths.append(length)
                 room -= length
         past = [Memory(row.length, row.states) for row in rows]
-        self._features(rows, lengths, layout := Prefill(self._cache.pages, [row.table for row in rows], past, lengths))
+        layout = Prefill(self._cache.pages, [row.table for row in rows], past, lengths)
+        layout.images, layout.encoded = [image for row in rows for image in row.request.images], self._encoded
+        self._features(rows, lengths, layout)
         for row, memory in zip(rows, layout.memories):
             row.states = memory.states
             if row.length == len(row.tokens) - 1:
@@ -145,7 +149,8 @@ class BuiltinEngine:
                 self._cache.publish(row, key if self._cache.prefixes.knows(key) else None, goes_on=True)
                 self._prefilling.remove(row)
                 self._seat(row)
-        self._steps_waited = 0
+        unread = {image for row in self._prefilling for image in row.request.images}
+        self._steps_waited, self._encoded = 0, {image: x for image, x in self._encoded.items() if image in unread}
 
     def _seat(self, row: Row) -> None:
         for key, store in self._cache.pages.states.items():

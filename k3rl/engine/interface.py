@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Protocol
 
+from k3rl.images import Image
+
 
 @dataclass(frozen=True)
 class Request:
@@ -21,6 +23,7 @@ class Request:
     top_k: int = 0  # these two narrow the distribution, so they are for serving and never for training
     top_p: float = 1.0
     routed: int = 0  # leading tokens whose routes the caller already has
+    images: Sequence[Image] = ()  # those that the negative tokens stand for
 
 
 class Finish(StrEnum):

@@ -7,6 +7,7 @@ from torch import Tensor
 
 import k3rl_kernels as kernels
 from k3rl.engine.pages import PAGE, Pages
+from k3rl.images import Image
 from k3rl.model.layout import Expand, Memory, Packed, sum_taps
 
 _FEW_QUERIES = 128  # for each cached token, below which it is cheaper to absorb MLA's projections than to expand
@@ -17,6 +18,8 @@ class _Paged:
 
     positions: Tensor
     sequence_of_token: Tensor
+    images: Sequence[Image] = ()
+    encoded: dict[Image, Tensor] | None = None
 
     def _place(self, pages: Pages, tables: Sequence[list[int]], totals: list[int]) -> None:
         widest = max(map(len, tables))

@@ -31,7 +31,9 @@ def score_with_adapters(
         steps = [step for s in own for step in zip(s.tokens, s.tokens[1:], s.loss_mask[1:])]
         inputs, targets, wanted = torch.tensor(steps, device=model.device).unbind(1)
         lengths, rows = [len(segment.tokens) - 1 for segment in own], wanted.nonzero()[:, 0]
+        layout = Packed(lengths, model.device)
+        layout.images = [image for segment in own for image in segment.images]
         with adapters.mixed([names[number] for number in batch], lengths):
-            features = model.features(inputs, Packed(lengths, model.device))
+            features = model.features(inputs, layout)
         scores += model.logprobs(features[rows], targets[rows], temperature).cpu().split([s.loss_tokens for s in own])
     return scores

@@ -92,7 +92,7 @@ class Environment(ABC):
 
     async def reset(self, state: State) -> list[Message] | Context:
         """Set up the episode and return its opening messages."""
-        return [Message("user", state.task.prompt)]
+        return [Message("user", state.task.prompt, images=state.task.images)]
 
     async def step(self, state: State, reply: Message) -> list[Message] | Context:
         """Answer the assistant's turn. No messages means that the episode is over."""
@@ -101,8 +101,8 @@ class Environment(ABC):
             if call.name in self.tools:
                 result = await self.tools[call.name].call(self, state, call.arguments)
             else:
-                result = "error: no such tool"
-            results.append(Message("tool", result, tool=call.name))
+                result = ["error: no such tool"]
+            results.append(Message.of("tool", *result, tool=call.name))
         return results
 
     @abstractmethod

@@ -3,27 +3,38 @@
 import asyncio
 import hashlib
 import json
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 from k3rl.chat.messages import Message, ToolSchema
+from k3rl.images import Image
 from k3rl_sandbox import Sandbox, Sandboxes
 
 
 @dataclass(frozen=True)
 class Task:
-    """The policy sees `prompt`. `data` is JSON that only the environment sees."""
+    """The policy sees `images` and `prompt`. `data` is JSON that only the environment sees."""
 
     prompt: str
     data: dict[str, Any] = field(default_factory=dict)
     source: str = ""  # set by a mixture: which of its environments made the task
+    images: Sequence[Image] = ()
 
     @cached_property
     def id(self) -> str:
-        return hashlib.sha256(json.dumps([self.prompt, self.data], sort_keys=True).encode()).hexdigest()[:16]
+        content = [self.prompt, self.data, *(image.digest for image in self.images)]
+        return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:16]
+
+    def to_json(self) -> dict[str, Any]:
+        images = {"images": [image.urls for image in self.images]} if self.images else {}
+        return {"prompt": self.prompt, "data": self.data, "source": self.source} | images
+
+    @classmethod
+    def from_json(cls, row: dict[str, Any]) -> Self:
+        return cls(row["prompt"], row["data"], row["source"], tuple(map(Image.from_url, row.get("images", ()))))
 
 
 @dataclass(frozen=True)

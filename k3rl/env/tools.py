@@ -8,6 +8,7 @@ from pydantic import ConfigDict, ValidationError, create_model
 from pydantic.json_schema import GenerateJsonSchema
 
 from k3rl.chat.messages import ToolSchema
+from k3rl.images import Image
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 
@@ -33,18 +34,23 @@ class Tool:
         }
         self.schema: ToolSchema = {"type": "function", "function": function}
 
-    async def call(self, environment: Any, state: Any, arguments: dict[str, Any]) -> str:
+    async def call(self, environment: Any, state: Any, arguments: dict[str, Any]) -> list[str | Image]:
         """Wrong arguments are the policy's mistake, so it gets the message as the tool's result."""
         try:
             checked = self._arguments.model_validate(arguments)
         except ValidationError as error:
-            return "error: " + "; ".join(f"{e['loc'][0]}: {e['msg']}" for e in error.errors())
+            return ["error: " + "; ".join(f"{e['loc'][0]}: {e['msg']}" for e in error.errors())]
         result = self._method(environment, state, **dict(checked))
-        return str(await result if inspect.isawaitable(result) else result)
+        result = await result if inspect.isawaitable(result) else result
+        has_images = isinstance(result, list | tuple) and any(isinstance(part, Image) for part in result)
+        return [part if isinstance(part, Image) else str(part) for part in (result if has_images else [result])]
 
 
 def tool(method: Method) -> Method:
-    """Offer the method `(self, state, <typed arguments>) -> str` to the policy. It may be async."""
+    """Offer the method `(self, state, <typed arguments>)` to the policy. It may be async.
+
+    It returns text, an `Image`, or a list of both.
+    """
     method.__dict__["tool"] = Tool(method)
     return method
 

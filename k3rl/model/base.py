@@ -1,7 +1,7 @@
 """The small interface that the trainer and the engine need of any model."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 import k3rl_kernels as kernels
+from k3rl.images import Image
 from k3rl.model.layout import Layout, Packed
 
 
@@ -53,6 +54,10 @@ class LanguageModel(nn.Module, ABC):
     def adapter_targets(self) -> list[str]:
         """The names of the linear layers that take a LoRA adapter."""
 
+    def vision_parameters(self) -> list[nn.Parameter]:
+        """Those that only images reach."""
+        return []
+
     @property
     def device(self) -> torch.device:
         return self.head.device
@@ -63,8 +68,10 @@ class LanguageModel(nn.Module, ABC):
     def logprobs(self, features: Tensor, targets: Tensor, temperature: float) -> Tensor:
         return kernels.token_logprobs(features, self.head, targets, temperature)
 
-    def forward(self, input_ids: Tensor) -> Output:
-        """input_ids: [batch, time], without padding on the left."""
+    def forward(self, input_ids: Tensor, images: Sequence[Image] = ()) -> Output:
+        """input_ids: [batch, time], without padding on the left. `images` are those that the chat format put in."""
         batch, time = input_ids.shape
-        features = self.features(input_ids.flatten(), Packed([time] * batch, input_ids.device))
+        layout = Packed([time] * batch, input_ids.device)
+        layout.images = images
+        features = self.features(input_ids.flatten(), layout)
         return Output(self.logits(features).unflatten(0, (batch, time)))

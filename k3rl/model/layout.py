@@ -15,6 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import k3rl_kernels as kernels
+from k3rl.images import Image
 
 _MOST_FOLDED = 2**21
 Key = tuple[int, str]  # layer index, and what is kept
@@ -33,6 +34,9 @@ class Memory:
 class Layout(Protocol):
     #: Whether queries are so few that MLA should attend to its latents instead of expanding them.
     absorbs: bool
+    #: Those that its negative tokens stand for; and where their features are kept between passes, if anywhere.
+    images: Sequence[Image]
+    encoded: dict[Image, Tensor] | None
 
     @property
     def positions(self) -> Tensor:
@@ -112,6 +116,8 @@ class Packed:
     """
 
     absorbs = False
+    images: Sequence[Image] = ()
+    encoded: dict[Image, Tensor] | None = None
 
     def __init__(
         self,

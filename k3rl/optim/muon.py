@@ -4,6 +4,7 @@ torch.optim.Muon takes only whole 2-D matrices, and works in BF16, which is slow
 """
 
 from collections import defaultdict
+from collections.abc import Set
 from typing import Any
 
 import torch
@@ -56,8 +57,10 @@ class Muon:
             self._alike[(weight.numel() // columns // count, columns), cut].append(weight)
 
     @torch.no_grad()
-    def step(self, lr: float) -> None:
-        for (block, cut), weights in self._alike.items():
+    def step(self, lr: float, resting: Set[Tensor] = frozenset()) -> None:
+        for (block, cut), alike in self._alike.items():
+            if not (weights := [weight for weight in alike if weight not in resting]):
+                continue
             # Small matrices go together, to save calls; of large ones each rank takes one, to save memory.
             together = max(1, 2**22 // max(weight.numel() for weight in weights))
             together *= pieces.holders(weights[0]).size if cut else 1

@@ -1,7 +1,7 @@
 """K3's optimiser: Muon for matrices and AdamW for the rest, on a cosine schedule."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, Literal
@@ -104,15 +104,20 @@ class Optimizer:
         return math.sqrt(squares.item() + torch.nn.utils.get_total_norm(whole).item() ** 2)
 
     @torch.no_grad()
-    def step(self, lr: float, norm: float, row_factors: dict[Tensor, Tensor]) -> None:
-        """Clip gradients of that `norm`, update, and multiply some weights' rows by their factors."""
+    def step(self, lr: float, norm: float, row_factors: dict[Tensor, Tensor], unused: Sequence[Tensor] = ()) -> None:
+        """Clip gradients of that `norm`, update, and multiply some weights' rows by their factors.
+
+        `unused` weights took no part in the step, and neither decay nor momentum moves them.
+        """
+        resting = {self._masters[weight] for weight in unused if weight in self._masters}
+        moving = [x for x in self._moments if x not in resting]
         if norm > self._config.clip_norm:
             for master in self._masters.values():
                 local(master.grad).mul_(self._config.clip_norm / norm)
-        self._adamw([x for x in self._moments if x.ndim > 1], lr, self._config.weight_decay)
-        self._adamw([x for x in self._moments if x.ndim <= 1], lr, 0.0)
+        self._adamw([x for x in moving if x.ndim > 1], lr, self._config.weight_decay)
+        self._adamw([x for x in moving if x.ndim <= 1], lr, 0.0)
         self._updates += 1
-        self._muon.step(lr)
+        self._muon.step(lr, resting)
         for weight, factors in row_factors.items():
             master = self._masters[weight]
             local(master).mul_(factors[pieces.own_rows(master), None].to(master.device))

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 from k3rl.model import pieces
 from k3rl.model.base import LanguageModel
-from k3rl.model.k3 import K3Model
+from k3rl.model.k3 import K3Model, vision
 from k3rl.model.k3.moe import ExpertMatrices, Experts
 from k3rl.model.k3.router import Router
 from k3rl.model.layout import Layout
@@ -60,7 +60,7 @@ def parallelize(model: LanguageModel, config: ParallelConfig, team: Team, device
         check_layout(config, team.size, None, not model.pads)
         named = [part for part in inner.modules() if type(part).__name__ in (inner._no_split_modules or ())]
         layers = named if model.pads else list(inner.model.layers)
-    for layer in layers if config.recompute else []:
+    for layer in [*layers, *(x for x in model.modules() if isinstance(x, vision.Block))] if config.recompute else []:
         layer.forward = partial(_recomputed, layer.forward)
     spread = Spread(Scorer(model), team.split(config.context), config.offload)
     if config.shard and team.size > 1:
@@ -90,6 +90,7 @@ def _shard(root: Scorer, layers: list[Any], config: ParallelConfig, team: Team, 
             _shard_experts(part, mesh, torch.device("cpu") if config.offload else device)
     # FSDP wants one dtype in a unit. So the vectors, which are FP32 and small, stay whole, and a router is a unit.
     ignored = {x for x in root.parameters() if pieces.is_sharded(x) or x.ndim < 2 or 1 in x.shape}
+    ignored |= set(root.model.vision_parameters())  # ranks have different images or none, so cannot gather in step
     for unit in *(part for part in parts if isinstance(part, Router)), *layers, root:
         _allocate(unit, device)
         sharded = fsdp.fully_shard(

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any, Self
 
@@ -97,14 +97,14 @@ class Episode:
         return Attempt(self.conversation.messages[-1], self.score, self.evidence, self.trajectory.generated_tokens)
 
     def to_json(self) -> dict[str, Any]:
-        parts: dict[str, Any] = {"task": asdict(self.task), "conversation": self.conversation.to_json()}
+        parts: dict[str, Any] = {"task": self.task.to_json(), "conversation": self.conversation.to_json()}
         parts["earlier"] = [conversation.to_json() for conversation in self.earlier]
         return vars(self) | parts | {"trajectory": list(map(Segment.to_json, self.trajectory.segments))}
 
     @classmethod
     def from_json(cls, row: dict[str, Any]) -> Self:
         parts: dict[str, Any] = {
-            "task": Task(**row["task"]),
+            "task": Task.from_json(row["task"]),
             "conversation": Conversation.from_json(row["conversation"]),
             "earlier": list(map(Conversation.from_json, row["earlier"])),
             "trajectory": Trajectory(list(map(Segment.from_json, row["trajectory"]))),

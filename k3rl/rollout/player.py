@@ -8,6 +8,7 @@ import logging
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from k3rl.chat import images_in
 from k3rl.engine import Completion, Request
 from k3rl.env import Context, State
 from k3rl.files import is_full_disk
@@ -114,7 +115,7 @@ class Player:
         segment = episode.trajectory.current
         if not episode.begun:
             await episode.begin(self._environment, state)
-            segment.add(chat.prompt(episode.conversation))
+            self._open_context()
         elif episode.unanswered and segment.tokens[-1] in chat.stop_tokens:
             await self._respond(state)
             segment = episode.trajectory.current
@@ -122,8 +123,9 @@ class Player:
         if not episode.ending and room > 0:
             # Draws depend on the seed and the position, so each further context needs a seed of its own.
             seed = derive(episode.seed, len(episode.earlier)) if episode.earlier else episode.seed
-            settings = room, chat.stop_tokens, self._temperature, seed
-            return Request(self.key, tuple(segment.tokens), *settings, kind=episode.domain, routed=len(segment.routes))
+            settings = room, chat.stop_tokens, self._temperature, seed, episode.domain
+            images = tuple(segment.images)
+            return Request(self.key, tuple(segment.tokens), *settings, routed=len(segment.routes), images=images)
         if not episode.ending:
             episode.ending = Ending.TRUNCATED
             if episode.unanswered:
@@ -148,9 +150,13 @@ class Player:
         episode.thinking_tokens, episode.unanswered = episode.thinking_tokens + reply.thinking_tokens, 0
         if isinstance(answer, Context):
             episode.trajectory.segments.append(Segment())
-            episode.trajectory.current.add(chat.prompt(episode.conversation))
+            self._open_context()
         elif answer:
-            segment.add(chat.follow_up(answer))
+            segment.add(chat.follow_up(answer), images=images_in(answer))
+
+    def _open_context(self) -> None:
+        conversation, segment = self.episode.conversation, self.episode.trajectory.current
+        segment.add(self._runner.chat.prompt(conversation), images=images_in(conversation.messages))
 
     async def _save_present(self, state: State, folder: Path) -> bool:
         if state.live:

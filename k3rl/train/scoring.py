@@ -81,6 +81,7 @@ class MicroBatch:
             self._layout = SharedPrompts(lengths, device, follows, routes)
         else:
             self._layout = Packed(lengths, device, routes=routes)
+        self._layout.images = [image for span in spans for image in span.segment.images]
 
         inputs = np.concatenate([s.tokens[start:end] for s, start, end, *_ in spans])
         targets = np.concatenate([s.tokens[start + 1 : end + 1] for s, start, end, *_ in spans])
@@ -93,7 +94,7 @@ class MicroBatch:
         repeats = np.repeat([span.repeats for span in spans], lengths)
         #: `repeats` [tokens]: the number of segments that each token of this rank's stands for.
         self._inputs, self._rows, self._targets, self.repeats = (
-            torch.tensor(x, device=device) for x in (inputs[own], rows, targets[own][rows], repeats[own])
+            torch.tensor(x, device=device) for x in (inputs[own], rows, targets[own][rows].clip(0), repeats[own])
         )
 
     def logprobs(self, temperature: float) -> Tensor:

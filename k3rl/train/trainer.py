@@ -51,6 +51,7 @@ class Trainer:
         self._optimizer = Optimizer(model, config.optimizer, team, spread_of(model).offload)
         full = not has_adapter(model)  # the stabilisers would change a base that adapters share
         self._balance, self._qk_clip = config.balance_experts and full, config.qk_clip if full else None
+        self._vision: list[Tensor] = [x for x in model.vision_parameters() if x.requires_grad]
 
     def save(self, checkpoint: Path) -> None:
         state.save(_biases(self.model) | self._optimizer.state(), checkpoint, self.team)
@@ -85,6 +86,11 @@ class Trainer:
             if not math.isfinite(total.item() + norm):
                 raise RunError(f"Step {step + 1} has a non-finite loss or gradient. Try a lower learning rate.")
             lr = cosine_schedule(step, self.steps, self.config.optimizer)
-            self._optimizer.step(lr, norm, stabilizers.row_factors())
+            self._optimizer.step(lr, norm, stabilizers.row_factors(), self._unused(segments))
         stabilizers.balance_experts()
         return torch.cat(seen), {"loss": total.item(), "grad_norm": norm, "lr": lr}
+
+    def _unused(self, segments: Sequence[Segment]) -> list[Tensor]:
+        """Training on text leaves a vision tower as it is."""
+        sees = self._vision and any(self.team.gather([any(segment.images for segment in segments)]))
+        return [] if sees else self._vision

@@ -33,7 +33,19 @@ ModelConfig:
 LoraConfig:
   rank: The rank of each adapter.
   alpha: An adapter's change is scaled by alpha / rank.
+VisionConfig:
+  hidden: The width of a patch in the tower.
+  layers: The number of layers.
+  heads: The attention heads.
+  qkv_width: The width of all heads together.
+  mlp_width: The width of the feed-forward layers.
+  patch: A patch's side, in pixels. A token stands for 2 x 2 patches.
+  rows: The rows of the table of positions, which is resized to each image.
+  columns: The columns of that table.
+  frames: The most frames of a video that are pooled into one set of tokens.
+  projector_eps: The epsilon of the projector's norm.
 K3Config:
+  vision: The sizes of a vision tower. With null, the model reads only text.
   vocab_size: The most tokens that the new tokenizer may have.
   hidden: The width of the residual stream.
   layers: The number of layers.

@@ -7,7 +7,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Iterable, Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, cast
 
@@ -148,12 +148,12 @@ class Worker:
         episodes = budget_episodes(environment, domain, config, self.recipe.seed)
         played = self._ledger(config.problems * config.samples).played("sft", episodes, play)
         pool = measure_budgets(environment, played)
-        self._write("problems.jsonl", ({"task": asdict(task), "base": b, "usual": usual} for task, b, usual in pool))
+        self._write("problems.jsonl", ({"task": task.to_json(), "base": b, "usual": usual} for task, b, usual in pool))
         return {}
 
     def expert(self, domain: str, effort: Effort) -> Expert:
         recipe, rows = self.recipe, read_lines(self.run.path / f"budgets/{domain}/problems.jsonl")
-        pool = [Budgeted(Task(**row["task"]), row["base"], row["usual"]) for row in rows] if recipe.budgets else None
+        pool = [Budgeted(Task.from_json(r["task"]), r["base"], r["usual"]) for r in rows] if recipe.budgets else None
         return Expert(domain, effort, self.bench.environments[domain], pool, recipe.rl, recipe.seed, recipe.efforts)
 
     def policy(self, job: str) -> tuple[LanguageModel, Runner]:

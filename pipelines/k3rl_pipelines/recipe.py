@@ -48,8 +48,8 @@ class ModelConfig(Settings):
     def _has_a_model(self) -> Self:
         if self.path is None and self.k3 is None:
             raise ValueError("needs path (a model to start from) or k3 (the sizes of a new one)")
-        if self.path is None and self.k3 and self.k3.vocab_size < 260:
-            raise ValueError("k3.vocab_size must be at least 260: every byte, and XTML's four special tokens")
+        if self.path is None and self.k3 and self.k3.vocab_size < (least := 264 if self.k3.vision else 260):
+            raise ValueError(f"k3.vocab_size must be at least {least}: every byte, and XTML's special tokens")
         return self
 
 

@@ -46,11 +46,13 @@ class Workbench:
         """Random weights, and a tokenizer trained on `conversations`."""
         sizes = self.recipe.model.k3
         assert sizes
-        files, special = train_chat(conversations, sizes.vocab_size)
+        files, special = train_chat(conversations, sizes.vocab_size, sizes.vision and sizes.vision.sight)
         model = K3Model(dataclasses.replace(sizes, vocab_size=max(special.values()) + 1), self._dtype)
         model.randomize(derive("weights", self.recipe.seed)).side_files = files
         for section in model.origin.document, model.origin.document["text_config"]:
             section["eos_token_id"] = special["<|end_of_msg|>"]
+        if sizes.vision:
+            model.origin.document["media_placeholder_token_id"] = special["<|media_pad|>"]
         return model
 
     def open(

@@ -152,7 +152,7 @@ class Harness(Environment):
                     return False
                 continue
             module = owners[name := calls[0].name]
-            result = await module.tools[name].call(module, state, calls[0].arguments)
+            result = Message.of("tool", *await module.tools[name].call(module, state, calls[0].arguments)).content
             if (task := state.data[KEY].pop("delegated", None)) is not None:
                 frames.append(_frame([Message("system", Subagents.SYSTEM), Message("user", task)]))
                 break

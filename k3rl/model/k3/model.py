@@ -1,6 +1,6 @@
 """K3's layers and their stack. Attribute names are the release's tensor names."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -8,10 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from k3rl.errors import InputError
+from k3rl.images import MERGE, Image
 from k3rl.model.base import LanguageModel
-from k3rl.model.k3 import release
+from k3rl.model.k3 import release, vision
 from k3rl.model.k3.blocks import MLP, Linear, RMSNorm, mix
-from k3rl.model.k3.config import K3Config
+from k3rl.model.k3.config import K3Config, VisionConfig
 from k3rl.model.k3.kda import KDA
 from k3rl.model.k3.mla import MLA
 from k3rl.model.k3.moe import ExpertMatrices, Experts, LatentMoE
@@ -53,15 +54,15 @@ class Stack(nn.Module):
         self.output_attn_res_norm, self.output_attn_res_proj = RMSNorm(hidden, eps), Linear(hidden, 1)
         self.norm = RMSNorm(hidden, eps)
 
-    def forward(self, tokens: Tensor, layout: Layout) -> Tensor:
-        stream = [self.embed_tokens(tokens)]
+    def forward(self, embeddings: Tensor, layout: Layout) -> Tensor:
+        stream = [embeddings]
         for layer in self.layers:
             stream = [*(stream if layer.starts_block else stream[:-1]), layer(stream, layout)]
         return self.norm(mix(stream, self.output_attn_res_norm, self.output_attn_res_proj))
 
 
 class K3Model(LanguageModel):
-    """The text model. Its weights are unset until `randomize` or `load` fills them.
+    """Its weights are unset until `randomize` or `load` fills them.
 
     Projections and embeddings take `dtype`; norms, gates, convolutions and the router stay in FP32.
     """
@@ -71,12 +72,15 @@ class K3Model(LanguageModel):
         self.config, self.context_length = config, config.context_length
         self.model = Stack(config, packed)
         self.lm_head = Linear(config.hidden, config.vocab_size)
+        if config.vision:
+            self.vision_tower = vision.Tower(config.vision)
+            self.mm_projector = vision.Projector(config.vision, config.hidden)
         self.origin = release.Origin(config.to_release())
         self.side_files = {}
         if packed:
             self._check_block_sizes()
         for name, part in self.named_modules():
-            if isinstance(part, Linear | nn.Embedding | ExpertMatrices) and not name.endswith("_res_proj"):
+            if isinstance(part, Linear | nn.Embedding | ExpertMatrices | vision.Table) and "_res_proj" not in name:
                 part.to(dtype)
 
     @classmethod
@@ -112,8 +116,10 @@ class K3Model(LanguageModel):
                 weight.zero_()
             elif name.endswith("dt_bias"):  # memories from about one token to a few hundred
                 weight.uniform_(-7.0, -1.5, **random)
-            elif name.endswith("embed_tokens.weight"):
+            elif name.endswith(("embed_tokens.weight", "pos_emb.weight")):
                 weight.normal_(0, 0.3, **random)
+            elif name.endswith("patch_embed.proj.weight"):
+                weight.normal_(0, weight[0].numel() ** -0.5, **random)
             elif weight.ndim > 1:
                 weight.normal_(0, 0.5 * weight.shape[-1] ** -0.5, **random)
         return self
@@ -130,7 +136,44 @@ class K3Model(LanguageModel):
         return any(matrices.master is None for matrices in self.parts(ExpertMatrices))
 
     def features(self, tokens: Tensor, layout: Layout) -> Tensor:
-        return self.model(tokens, layout)
+        return self.model(self.embed(tokens, layout), layout)
+
+    def embed(self, tokens: Tensor, layout: Layout) -> Tensor:
+        """[tokens] -> [tokens, hidden]. Only those of the layout's images that have a token here are encoded."""
+        if not layout.images or not len(rows := (tokens < 0).nonzero()[:, 0]):
+            return self.model.embed_tokens(tokens)
+        images = sorted(set(layout.images), key=lambda image: image.first_token)
+        firsts = tokens.new_tensor([image.first_token for image in images])
+        wanted, which = (torch.searchsorted(firsts, tokens[rows], right=True) - 1).unique(return_inverse=True)
+        features = self._image_features([images[n] for n in wanted.tolist()], layout.encoded)
+        starts = tokens.new_tensor([0, *map(len, features)]).cumsum(0)
+        seen = torch.cat(features).index_select(0, tokens[rows] - firsts[wanted][which] + starts[which])
+        return self.model.embed_tokens(tokens.clamp(min=0)).index_copy(0, rows, seen)
+
+    def _image_features(self, images: Sequence[Image], known: dict[Image, Tensor] | None) -> list[Tensor]:
+        config, known = self._vision(), {} if known is None else known
+        if new := [image for image in images if image not in known]:
+            pixels, grids = zip(*(vision.patches(image, config) for image in new))
+            features = self.encode_images(torch.cat(pixels), torch.tensor([grid for own in grids for grid in own]))
+            known |= zip(new, features.split([len(config.sight.tokens(image)) for image in new]))
+        return [known[image] for image in images]
+
+    def encode_images(self, pixel_values: Tensor, grid_thws: Tensor) -> Tensor:
+        """[patches, 3, patch, patch], and each item's frames, rows and columns -> [merged patches, hidden]."""
+        size, grids = self._vision().patch, [(t, h, w) for t, h, w in grid_thws.tolist()]
+        if not grids or any(min(grid) < 1 or grid[1] % MERGE or grid[2] % MERGE for grid in grids):
+            raise InputError(f"grid_thws needs rows of frames, rows and columns, the last two even, not {grids}.")
+        if pixel_values.shape != (shape := (int(grid_thws.prod(1).sum()), 3, size, size)):
+            raise InputError(f"pixel_values has shape {list(pixel_values.shape)}, but grid_thws needs {list(shape)}.")
+        return self.mm_projector(self.vision_tower(pixel_values.to(self.mm_projector.post_norm.weight.device), grids))
+
+    def _vision(self) -> VisionConfig:
+        if not self.config.vision:
+            raise InputError("This model has no vision tower, so it cannot read images.")
+        return self.config.vision
+
+    def vision_parameters(self) -> list[nn.Parameter]:
+        return [x for name, x in self.named_parameters() if name.startswith(release.VISION)]
 
     def set_qat(self, on: bool) -> None:
         """Give the routed experts MXFP4 weights and MXFP8 inputs, or neither. Packed weights stay packed."""
@@ -150,14 +193,17 @@ class K3Model(LanguageModel):
         """All text parameters, and those that multiply one token (the embedding is only looked up)."""
         routed = sum(torch.Size(matrices.shape).numel() for matrices in self.parts(ExpertMatrices))
         rest = sum(p.numel() for name, p in self.named_parameters() if not name.endswith(".master"))
+        rest -= sum(p.numel() for p in self.vision_parameters())
         active = routed * self.config.experts_per_token // self.config.experts
         return rest + routed, rest + active - self.model.embed_tokens.weight.numel()
 
     def muon_blocks(self) -> dict[Tensor, int]:
         blocks: dict[Tensor, int] = {}
-        for part in self.model.layers.modules():
-            if isinstance(part, Linear) and part.out_features > 1:
+        for part in self.modules():
+            if isinstance(part, Linear) and part.out_features > 1 and part is not self.lm_head:
                 blocks.setdefault(part.weight, 1)
+            elif isinstance(part, vision.Block):
+                blocks[part.wqkv.weight] = 3 * part.heads
             elif isinstance(part, KDA | MLA):
                 blocks |= part.head_blocks()
             elif isinstance(part, Experts):

@@ -3,7 +3,7 @@
 import copy
 import json
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -19,6 +19,7 @@ from k3rl.model.k3.kda import KDA
 from k3rl.model.k3.moe import ExpertMatrices, Experts
 
 PREFIX = "language_model."
+VISION = ("vision_tower.", "mm_projector.")  # stored without the prefix
 #: The experts' high-precision weights, which QAT needs to go on from where it stopped, in numbered files. The
 #: names do not end in .safetensors because some loaders read every such file.
 MASTERS = "expert-masters.v2-"
@@ -30,7 +31,7 @@ class Origin:
 
     document: dict[str, Any]  # config.json
     dtypes: dict[str, torch.dtype] = field(default_factory=dict)
-    untouched: dict[str, Tensor] = field(default_factory=dict)  # the vision tower, for one
+    untouched: dict[str, Tensor] = field(default_factory=dict)  # those that config.json does not call for
     shard_bytes: int | None = None  # of its largest shard
 
 
@@ -67,7 +68,8 @@ def named_tensors(model: nn.Module, own: bool = False, with_experts: bool = True
         elif not isinstance(part, ExpertMatrices):
             for name, x in *part.named_parameters(path, recurse=False), *part.named_buffers(path, recurse=False):
                 if stored := shards.stored_name(name):
-                    yield PREFIX + stored, x.detach() if own else pieces.whole(x)
+                    prefix = "" if stored.startswith(VISION) else PREFIX
+                    yield prefix + stored, x.detach() if own else pieces.whole(x)
 
 
 def _masters(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
@@ -90,6 +92,8 @@ class Checkpoint:
         self.folder = folder
         self.config, self.document = read_config(folder / "config.json")
         self.shards = shards.Shards(folder)
+        if not any(name.startswith(VISION) for name in self.shards.shapes):  # a copy of the text model alone
+            self.config = replace(self.config, vision=None)
         self.packed = any(name.endswith(".weight_packed") for name in self.shards.shapes)
         self._layers = tuple(f"{PREFIX}model.layers.{n}." for n in range(self.config.layers))
 

@@ -148,5 +148,6 @@ def test_the_release_builds_on_the_meta_device(shared):
     total, active = model.parameter_counts()
     assert (round(total / 1e12, 2), round(active / 1e9)) == (2.78, 104)
     listed = (shared / "data/k3-tensor-names.txt").read_text().split()
-    wanted = {n.replace(".E.", f".{e}.") for n in listed if n.startswith("language_model.") for e in range(896)}
+    wanted = {n.replace(".E.", f".{e}.") for n in listed for e in range(896 if ".E." in n else 1)}
+    assert round(sum(x.numel() for x in model.vision_tower.parameters()) / 1e6) == 401
     assert {name for name, _ in release.named_tensors(model)} == wanted
