@@ -23,6 +23,7 @@ from k3rl.team import SOLO, Team
 from k3rl.train import scoring
 from k3rl.train.trainer import Trainer, TrainerConfig
 from k3rl.trajectory import Segment
+from support import SMALL_VISION, noise
 
 
 def grouped_segments():
@@ -85,18 +86,22 @@ class Case:
 OWNERS = [0, 0, 0, 1, 2, 3, 3], [None, None, 1, None, None, None, 3], [None] * 6 + [0]
 
 
-def share(step, team):
+def share(step, team, sees=False):
     """This rank's segments, by their number. The last is shorter than a team, and the fifth replays routes."""
     segments = [*grouped_segments(), Segment([5, 6, 7], [False, True, True])]
     routes = np.random.default_rng(0).permuted(np.tile(np.arange(4, dtype=np.int16), (9, 2, 1)), axis=2)[..., :2]
     segments[3].routes = [route.tobytes() for route in routes]
+    if sees:  # an image that the ranks of a context divide, and a rank that has none
+        for n, image in (0, noise(0, 16, 20)), (2, noise(1, frames=3)):
+            tokens = SMALL_VISION.sight.tokens(image)
+            segments[n].tokens[2 : 2 + len(tokens)], segments[n].images = tokens, [image]
     owners = [None if owner is None else owner * team.size // 4 for owner in OWNERS[step]]
     return {n: segment for n, (segment, owner) in enumerate(zip(segments, owners)) if owner == team.rank}
 
 
 def step(trainer, number):
     """The update's metrics and each segment's log-probabilities. Every token has a weight of its own."""
-    own = share(number, trainer.team)
+    own = share(number, trainer.team, bool(trainer.model.vision_parameters()))
     gains = torch.cat([torch.empty(0), *(1 + (torch.arange(s.loss_tokens) + n).sin() / 2 for n, s in own.items())])
     logprobs, metrics = trainer.update(number, list(own.values()), lambda x, at: -x * gains[at], 60, 0.8)
     parts = logprobs.split([segment.loss_tokens for segment in own.values()])

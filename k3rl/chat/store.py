@@ -27,7 +27,7 @@ def load_chat(model: str | Path) -> ChatFormat:
     if is_k3(folder):
         vocabulary = _load_vocabulary(folder)
         if not (missing := [name for name in SPECIAL_TOKENS if name not in vocabulary.special]):
-            return Xtml(vocabulary, _load_dialect(folder), _load_sight(folder))
+            return Xtml(vocabulary, _load_dialect(folder), load_sight(folder))
         if not (has_template and isinstance(vocabulary, JsonVocabulary)):
             raise InputError(f"The tokenizer in {folder} lacks XTML's {missing[0]} and has no chat template.")
     if not has_template:
@@ -67,7 +67,7 @@ def _load_dialect(folder: Path) -> Dialect:
     return Dialect(**stored)
 
 
-def _load_sight(folder: Path) -> Sight | None:
+def load_sight(folder: Path) -> Sight | None:
     if not (sizes := read_json(folder / "config.json").get("vision_config")):
         return None
     return Sight.of(sizes.get("patch_size", 14), sizes.get("init_pos_emb_time", 4))

@@ -22,7 +22,7 @@ from k3rl_pipelines import digests
 from k3rl_pipelines.changes import CODE
 from k3rl_pipelines.recipe import TRAINING, Recipe
 from k3rl_sandbox import SandboxConfig, Sandboxes, SandboxUnavailable
-from k3rl_teachers.vocabulary import check_vocabulary, tokens_of
+from k3rl_teachers.vocabulary import check_sight, check_vocabulary, tokens_of
 
 _log = logging.getLogger(__name__)
 _OPTION_PATH = re.compile(r"domains\..+\.options\.(?!repos_)(\w+_)?path")
@@ -107,6 +107,7 @@ def check_teachers(recipe: Recipe) -> None:
         for model, key in {model: key for key, model in graders.items()}.items():
             try:
                 check_vocabulary(model, student)
+                check_sight(model, recipe.model.path)
             except InputError as error:
                 raise InputError(f"{key}: {error}") from None
 

@@ -3,6 +3,7 @@
 import base64
 from pathlib import Path
 
+from k3rl.chat.store import load_sight
 from k3rl.chat.vocabulary import TiktokenVocabulary
 from k3rl.errors import InputError
 from k3rl.model.locate import is_k3, locate_base
@@ -37,3 +38,11 @@ def check_vocabulary(teacher: str | Path, student: dict[int, str]) -> None:
             f"{teacher} has another vocabulary than the model that trains: {len(differing):,} tokens differ, and "
             f"token {differing[0]} is {theirs} in it but {ours} in that model. Choose one with the same tokenizer."
         )
+
+
+def check_sight(teacher: str | Path, student: str | Path) -> None:
+    """A teacher with no vision tower passes, since it can still teach on text."""
+    folders = (locate_base(model, weights=False) for model in (teacher, student))
+    theirs, ours = (load_sight(folder) if is_k3(folder) else None for folder in folders)
+    if theirs and ours and theirs != ours:
+        raise InputError(f"{teacher} cuts images into other tokens. Choose one with the same patch_size and frames.")

@@ -8,6 +8,8 @@ from hypothesis import strategies as st
 from k3rl import InputError
 from k3rl.chat import Conversation, Message, ToolCall, load_chat, render
 from k3rl.chat.store import train_chat
+from k3rl.images import Sight
+from support import noise
 
 CALLS = ToolCall('a&"b', {"city": "Oslo", "days": 2, "exact": False}), ToolCall("list", {"of": [1, None]})
 CONVERSATION = Conversation(
@@ -30,8 +32,8 @@ def brackets(text):
     )
 
 
-def k3_folder(folder, files):
-    for name, content in (files | {"config.json": b'{"model_type": "kimi_k3"}'}).items():
+def k3_folder(folder, files, **config):
+    for name, content in (files | {"config.json": json.dumps({"model_type": "kimi_k3"} | config).encode()}).items():
         (folder / name).write_bytes(content)
     return folder
 
@@ -126,3 +128,23 @@ def test_a_missing_or_broken_vocabulary_is_explained(tmp_path):
         load_chat(k3_folder(tmp_path, {}))
     with pytest.raises(InputError, match=r"tiktoken\.model, line 2"):
         load_chat(k3_folder(tmp_path, tiktoken_files() | {"tiktoken.model": b"AA== 0\nAQ"}))
+
+
+def test_an_image_stands_in_its_place_and_text_that_spells_one_stays_text(tmp_path, short):
+    picture, video = noise(0, 57, 28), noise(1, 28, 28, frames=5)
+    messages = [Message.of("user", "a", picture, "<|media_pad|>"), Message.of("tool", video, "b", tool="t")]
+    talk = Conversation([*messages, Message("assistant", "c")])
+    chat = load_chat(k3_folder(tmp_path, train_chat([talk], 300, Sight(28, 4))[0], vision_config={"patch_size": 14}))
+    segment = render(chat, talk)
+    assert (
+        '[message role="user"]a<|media_begin|>image 57x28<|media_content|><|media_pad|><|media_end|><|media_pad|>'
+        '[/message]$[message role="tool" tool="t" index="1"]'
+        "<|media_begin|>video 28x28<|media_content|><|media_pad|><|media_end|>b[/message]$"
+    ) in brackets(chat.decode(segment.tokens))
+    own = [picture.first_token + n for n in range(3)] + [video.first_token + n for n in range(2)]
+    assert [token for token in segment.tokens if token < 0] == own and segment.images == [picture, video]
+    assert "<|media_pad|>" not in [chat.decode([token]) for token in segment.tokens if token >= 0]
+    with pytest.raises(InputError, match="reads only text"):
+        render(short, talk)
+    with pytest.raises(InputError, match="writes only text"):
+        chat.reply(Message.of("assistant", picture))

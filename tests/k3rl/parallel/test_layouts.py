@@ -9,13 +9,14 @@ import transformers
 import ranks
 from k3rl.model.store import load_model, save_model
 from ranks import Case
-from support import small_model
+from support import SMALL_VISION, small_model
 
 SHARD = {"shard": True}
 ADAPTED = Case(4, "packed", SHARD | {"experts": 4, "context": 2, "recompute": True}, adapter=True)
 CASES = [
     Case(2, "k3"),
     Case(2, "k3", {"context": 2}),
+    Case(2, "seeing", SHARD | {"context": 2, "recompute": True}),
     Case(2, "k3", SHARD),
     Case(2, "packed", SHARD | {"experts": 2, "recompute": True}, qat=True),
     Case(2, "k3", SHARD | {"offload": True}, dtype=torch.bfloat16),
@@ -24,6 +25,8 @@ CASES = [
     ADAPTED,
 ]
 MORE = [
+    Case(2, "seeing", SHARD | {"offload": True}),
+    Case(2, "seeing", SHARD, adapter=True),
     Case(2, "k3", {"recompute": True, "offload": True}),
     Case(2, "k3", SHARD | {"experts": 2}),
     Case(2, "k3", SHARD | {"experts": 2, "context": 2, "recompute": True}),
@@ -50,6 +53,7 @@ def write_models(folder):
     model.set_qat(True)
     save_model(model, folder / "packed", training_state=True)
     save_model(small_model(experts=6), folder / "six")
+    save_model(small_model(vision=SMALL_VISION), folder / "seeing")
     sizes = {"vocab_size": 67, "hidden_size": 24, "num_hidden_layers": 2, "num_attention_heads": 3}
     sizes |= {"initializer_range": 0.2, "bos_token_id": 0, "eos_token_id": 1, "tie_word_embeddings": True}
     torch.manual_seed(0)
@@ -116,7 +120,8 @@ def test_a_layout_trains_saves_and_resumes_as_one_process_does(trained, case):
         torch.testing.assert_close(ours["scores"], ranks.scores(model), rtol=tolerance, atol=tolerance)
     if saved:
         whole = sum(x.numel() for x in resumed.model.state_dict().values())
-        assert ours["held"] < whole * (1 / case.ranks + 0.07)
+        tower = sum(x.numel() for x in resumed.model.vision_parameters())
+        assert ours["held"] - tower < (whole - tower) * (1 / case.ranks + 0.07)
     if saved and not case.adapter:
         again = load_model(out / "model", case.dtype, training_state=True)
         torch.testing.assert_close(again.state_dict(), resumed.model.state_dict(), rtol=0, atol=0)
