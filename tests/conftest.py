@@ -42,8 +42,9 @@ def pytest_collection_modifyitems(items):
 
 
 @pytest.fixture(autouse=True)
-def _seeded():
+def _fresh_torch():
     torch.manual_seed(0)
+    torch.set_flush_denormal(False)  # a command run in this process turns it on, but Triton's interpreter needs them
 
 
 @pytest.fixture(scope="session")

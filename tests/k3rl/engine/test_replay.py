@@ -30,8 +30,8 @@ def test_the_trainer_follows_the_samplers_experts_where_its_own_routers_would_no
     for router in model.parts(Router):  # the bias changes only the choice
         router.e_score_correction_bias.normal_()
     sampled = torch.tensor([logprob for segment in segments for logprob in segment.logprobs])
-    replayed = scoring.logprobs(model, segments)
-    free = scoring.logprobs(model, [replace(segment, routes=[]) for segment in segments])
+    replayed = scoring.logprobs(model, segments, 1.0, 2048)
+    free = scoring.logprobs(model, [replace(segment, routes=[]) for segment in segments], 1.0, 2048)
     assert (replayed - sampled).abs().max() < 1e-4 < 0.05 < (free - sampled).abs().max()
     replayed.sum().backward()
     assert all(router.weight.grad.any() for router in model.parts(Router))
