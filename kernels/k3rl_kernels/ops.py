@@ -94,8 +94,9 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
 
 def linear(x: Tensor, weight: Tensor) -> Tensor:
-    """x weight^T, for x [..., in]. On a CPU it is quicker than PyTorch's for the few rows of a decoding step."""
-    out = cpu.linear(x, [weight])
+    """x weight^T, for x [..., in]. On a CPU it is quicker than PyTorch's for a decoding step, and on AMD's always."""
+    if (out := cpu.linear(x, [weight])) is None:
+        out = cpu.large_linear(x, weight)
     return torch.nn.functional.linear(x, weight) if out is None else out
 
 

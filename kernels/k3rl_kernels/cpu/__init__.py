@@ -1,6 +1,7 @@
-"""The operations that PyTorch does slowly on a CPU, in C. Each returns None where PyTorch's version must serve."""
+"""The operations that PyTorch does slowly on a CPU, in C or oneDNN. Each returns None if it cannot serve."""
 
 from k3rl_kernels.cpu.decoding import linear, paged_attention
 from k3rl_kernels.cpu.fused import rms_norm, rotate, swiglu
+from k3rl_kernels.cpu.products import large_linear
 
-__all__ = ["linear", "paged_attention", "rms_norm", "rotate", "swiglu"]
+__all__ = ["large_linear", "linear", "paged_attention", "rms_norm", "rotate", "swiglu"]

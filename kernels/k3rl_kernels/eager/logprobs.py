@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from k3rl_kernels.cpu.products import product
 from k3rl_kernels.eager.overhead import call
 
 SLICE = 2048
@@ -21,9 +22,9 @@ def gradients(
     for first in range(0, len(head), width):
         rows = head[first : first + width]
         d_logits = d_logits_of(first, rows)
-        d_hidden += d_logits @ rows
+        d_hidden += product(d_logits, rows)
         if d_head is not None:
-            torch.mm(d_logits.T, hidden, out=d_head[first : first + width])
+            d_head[first : first + width] = product(d_logits.T, hidden)
     return d_hidden, d_head
 
 
@@ -34,7 +35,7 @@ def _locate(targets: Tensor, first: int, width: int) -> tuple[Tensor, Tensor]:
 
 
 def _logits(hidden: Tensor, rows: Tensor, temperature: float) -> Tensor:
-    logits = (hidden @ rows.T).float()
+    logits = product(hidden, rows.T).float()
     return logits if temperature == 1 else logits.div_(temperature)
 
 

@@ -14,6 +14,7 @@ import torch
 
 from k3rl.model.locate import locate
 from k3rl.process import available_cores, tune_process
+from k3rl_kernels.cpu.products import product
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SYSTEM = {"role": "system", "content": "Reasoning effort: max"}  # what k3rl's prompts begin with
@@ -25,11 +26,11 @@ def peak_gib() -> float:
 
 
 def matmul_peak() -> float:
-    """FP32 operations a second, in the best of twenty large products."""
+    """FP32 operations a second, in the best of twenty large products by the faster library."""
     x, times = torch.randn(2048, 2048), []
     for _ in range(20):
         started = time.perf_counter()
-        x @ x
+        product(x, x)
         times.append(time.perf_counter() - started)
     return 2 * 2048**3 / min(times)
 
