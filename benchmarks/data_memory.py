@@ -6,16 +6,18 @@ python benchmarks/data_memory.py [ROWS]    (Linux only; a million by default)
 import gzip
 import io
 import json
+import random
 import re
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import redirect_stdout
 from itertools import islice
 from multiprocessing import get_context
 from pathlib import Path
+from typing import Any
 
 from k3rl.errors import InputError
 
@@ -32,6 +34,21 @@ def write(path: Path, count: int) -> None:
     else:
         with path.open("w") as file:
             file.writelines(json.dumps(row) + "\n" for row in rows)
+
+
+def write_images(path: Path, count: int) -> None:
+    """Each row has 192 KiB of noise, in a Parquet file as `datasets` writes it."""
+    import datasets
+    import PIL.Image
+
+    def rows() -> Iterator[dict[str, Any]]:
+        for n in range(count):
+            image = PIL.Image.frombytes("RGB", (256, 256), random.Random(n).randbytes(3 * 2**16))
+            image.save(file := io.BytesIO(), "PNG", compress_level=0)
+            yield {"question": "What is this?", "answer": "Noise.", "image": {"bytes": file.getvalue(), "path": None}}
+
+    datasets.disable_progress_bars()
+    datasets.Dataset.from_list(list(rows())).cast_column("image", datasets.Image()).to_parquet(path)
 
 
 def check(path: Path) -> str:
@@ -55,7 +72,7 @@ def measured(action: Callable[[Path], str], path: Path) -> str:
     except InputError as error:
         result = str(error).removeprefix(str(path)).lstrip(", ")[:60]
     peak = int(re.findall(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())[0]) / 1024
-    return f"{action.__name__:<11}{path.name:<16}{peak:6.0f} MiB{time.process_time() - started:7.1f} CPU s  {result}"
+    return f"{action.__name__:<11}{path.name:<18}{peak:6.0f} MiB{time.process_time() - started:7.1f} CPU s  {result}"
 
 
 if __name__ == "__main__":
@@ -71,6 +88,9 @@ if __name__ == "__main__":
                 pool.submit(write, path := folder / f"{count}.{suffix}", count).result()
                 for action in actions:
                     print(pool.submit(measured, action, path).result(), flush=True)
+        for count in most // 2000, most // 200:
+            pool.submit(write_images, path := folder / f"{count}-png.parquet", count).result()
+            print(pool.submit(measured, check, path).result(), flush=True)
         with (folder / "line.jsonl").open("w") as file:
             file.writelines(['{"question": "', *["a" * 2**20] * 1024])
         (folder / "bomb.jsonl.gz").write_bytes(gzip.compress(b"\n" * 2**24) * 640)

@@ -7,10 +7,11 @@ from collections.abc import Iterator
 from itertools import chain, repeat
 from typing import Any
 
-from k3rl.samples import Row
+from k3rl.samples import Row, with_images
 from k3rl.secrets import hide
 
 _TAGS = ("step", "domain", "effort", "task", "ending", "success", "reward", "teacher_reward", "tokens", "pauses")
+_IMAGE_BYTES = 2**17  # of one trace, which MLflow keeps in its database
 _Part = tuple[str, str, Any, Any]  # a span's name, type, inputs and outputs
 
 
@@ -21,6 +22,19 @@ def _as_openai(message: Row) -> Row:
         for n, call in enumerate(functions)
     ]
     return message | ({"tool_calls": calls} if calls else {})
+
+
+def _with_few_images(conversations: list[Row]) -> list[Row]:
+    room = _IMAGE_BYTES
+
+    def fitted(part: Row) -> Row:
+        nonlocal room
+        if (size := len(json.dumps(part))) > room:
+            return {"type": "text", "text": f"[an image of {size * 3 // 4096:,} KiB, which `k3rl view` shows]"}
+        room -= size
+        return part
+
+    return with_images(conversations, fitted)
 
 
 def _turns(conversation: Row) -> Iterator[_Part]:
@@ -46,6 +60,7 @@ def log_trace(uri: str, experiment: str, run: str, name: str, episode: Row) -> N
 
     own = hashlib.sha256(f"{run} {episode['step']} {episode['id']}".encode()).digest()[:16]
     trace_id, moment = f"tr-{own.hex()}", int(episode["time"] * 1e9)
+    episode = episode | {"conversations": _with_few_images(episode["conversations"])}
     episode = hide({key: value for key, value in episode.items() if key != "contexts"})
     parts: list[_Part] = [(name, "AGENT", {"prompt": episode["prompt"]}, {"answer": episode["answer"]})]
     parts += (part for conversation in episode["conversations"] for part in _turns(conversation))

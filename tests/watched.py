@@ -12,19 +12,19 @@ from k3rl.train.recorder import Recorder
 from k3rl.trajectory import Trajectory
 from k3rl_pipelines.recipe_file import load_recipe
 from k3rl_pipelines.rundir import RunDirectory
-from scripted import CHAT
+from pictured import SEEING
 
 HOSTILE = "<img src=x onerror=\"document.title='run'\"><script>document.title='run'</script> [red]é😀"
 
 
-def episode(answer, prompt="Add 2 and 2.", success=True, call=None, paused=False, ending=Ending.ANSWERED):
-    """If `paused`, the weights change before its last turn."""
-    messages = [Message("user", prompt), Message("assistant", answer, "hm")]
+def episode(answer, prompt="Add 2 and 2.", success=True, call=None, paused=False, ending=Ending.ANSWERED, images=()):
+    """If `paused`, the weights change before its last turn. The first image is the prompt's, the rest the tool's."""
+    messages = [Message("user", prompt, images=images[:1]), Message("assistant", answer, "hm")]
     if call:
         turn = Message("assistant", tool_calls=(ToolCall(call, {"text": HOSTILE}),))
-        messages[1:1] = turn, Message("tool", "result of " + call, tool=call)
-    segment = render(CHAT, conversation := Conversation(messages, effort="low", given=1))
-    last = len(CHAT.reply(messages[-1]))
+        messages[1:1] = turn, Message.of("tool", "result of " + call, *images[1:], tool=call)
+    segment = render(SEEING, conversation := Conversation(messages, effort="low", given=1))
+    last = len(SEEING.reply(messages[-1]))
     segment.logprobs = [-0.5] * segment.loss_tokens
     segment.versions = [0] * (segment.loss_tokens - last) + [int(paused)] * last
     played = {"conversation": conversation, "trajectory": Trajectory([segment]), "ending": ending}
@@ -47,7 +47,7 @@ def add_steps(run, job, rows, total=None):
 
 def keep(run, job, step, *groups):
     """A token's advantage is -1 at even places, and 1 at odd ones."""
-    recorder = Recorder(run.samples(job), torch.nn.Identity(), CHAT, 100, taught=job == "distill")
+    recorder = Recorder(run.samples(job), torch.nn.Identity(), SEEING, 100, taught=job == "distill")
     gains = [torch.arange(e.trajectory.generated_tokens) % 2 * 2.0 - 1 for group in groups for e in group]
     recorder.observe(list(groups), gains)
     list(recorder.follow([{"step": step}], step))

@@ -5,7 +5,7 @@ import random
 import re
 from collections.abc import Iterator
 
-from k3rl.chat import Effort, Message
+from k3rl.chat import Effort, Message, images_in
 from k3rl.data.qa import Problem, iter_problems
 from k3rl.data.shelf import Shelf, shuffled
 from k3rl.data.sources import Data
@@ -16,27 +16,43 @@ from k3rl_envs.verifiers.math import gold_answer, verify_math
 _CALCULATION = re.compile(r"<<(.*?)>>")  # GSM8K's calculator notes
 
 
+def _key(problem: Problem) -> int:
+    """One question may be asked of many pictures."""
+    return derive(problem.question, *(image.digest for image in images_in(problem.shown)))
+
+
+def _task(problem: Problem) -> Task:
+    """`parts` keeps each image's place among the text, as a null."""
+    if not problem.shown:
+        context = {"context": list(map(list, problem.context))} if problem.context else {}
+        return Task(problem.question, {"answer": problem.answer} | context)
+    parts = [[m.role, *(part if isinstance(part, str) else None for part in m.parts)] for m in problem.shown]
+    return Task(problem.question, {"answer": problem.answer, "parts": parts}, images=tuple(images_in(problem.shown)))
+
+
 class Math(Environment):
     """A training question that is also held out is left out of training. The rows wait on disk."""
 
     def __init__(self, train: Data | None, held_out: Data) -> None:
         self.overlap, evaluation = 0, Shelf(iter_problems(held_out))
-        training = self._fresh(train, {derive(problem.question) for problem in evaluation}) if train else ()
+        training = self._fresh(train, set(map(_key, evaluation))) if train else ()
         self._problems = {"train": Shelf(training), "eval": evaluation}
 
     def _fresh(self, train: Data, held_out: set[int]) -> Iterator[Problem]:
         for problem in iter_problems(train):
-            if derive(problem.question) in held_out:
+            if _key(problem) in held_out:
                 self.overlap += 1
             else:
                 yield problem
 
     def tasks(self, split: Split, seed: int) -> Iterator[Task]:
-        for question, answer, context in shuffled(self._problems[split], derive(split, seed)):
-            yield Task(question, {"answer": answer} | ({"context": list(map(list, context))} if context else {}))
+        return map(_task, shuffled(self._problems[split], derive(split, seed)))
 
     async def reset(self, state: State) -> list[Message]:
-        return Problem(state.task.prompt, "", state.task.data.get("context", ())).messages()
+        task, images = state.task, iter(state.task.images)
+        if "parts" in task.data:
+            return [Message.of(role, *(part or next(images) for part in parts)) for role, *parts in task.data["parts"]]
+        return Problem(task.prompt, "", task.data.get("context", ())).messages()
 
     def demonstrate(self, task: Task, effort: Effort, rng: random.Random) -> list[Message] | None:
         """The row's worked solution: in full at max effort, then with less and less prose around its sums."""

@@ -13,7 +13,11 @@ from k3rl.data.text import MAX_EXPANSION, MAX_ROW, TOO_LARGE, BadRow, Place
 from k3rl.data.values import TOO_DEEP, Fields, named, too_deep
 from k3rl.errors import InputError
 
-_BATCH = 128  # rows
+_BATCH = 128  # rows, or fewer where that many would be larger than one may be
+
+
+def _rows_at_once(rows: int, size: int) -> int:
+    return max(1, min(_BATCH, rows * MAX_ROW // max(size, 1)))
 
 
 def _batches(path: Path) -> Iterator[pa.RecordBatch]:
@@ -34,7 +38,9 @@ def _batches(path: Path) -> Iterator[pa.RecordBatch]:
                     raise InputError(f"{path} expands over {MAX_EXPANSION} times. If that is right, save it as JSONL.")
                 first += group.num_rows
             for number in range(table.num_row_groups):
-                yield from table.iter_batches(_BATCH, [number], use_threads=False)
+                group = table.metadata.row_group(number)
+                rows = _rows_at_once(group.num_rows, group.total_byte_size)
+                yield from table.iter_batches(rows, [number], use_threads=False)
 
 
 def _spelled(column: pa.Array) -> pa.Array:
@@ -61,7 +67,9 @@ def _values(batch: pa.RecordBatch) -> list[Fields]:
         return rows
     from datasets import Features  # which stores values of mixed types as JSON text
 
-    features = Features.from_arrow_schema(batch.schema)
+    # It would open an image's path, or fetch its URL.
+    declared = batch.schema.metadata[b"huggingface"].replace(b'"_type": "Image"', b'"_type": "Image", "decode": false')
+    features = Features.from_arrow_schema(batch.schema.with_metadata({b"huggingface": declared}))
     mixed = [name for name in features if "Json" in repr(features[name])]
     return [row | {n: features.decode_column([row[n]], n)[0] for n in mixed if n in row} for row in rows]
 
@@ -70,7 +78,8 @@ def arrow_rows(path: Path) -> Iterator[tuple[Place, Fields] | BadRow]:
     number = 0
     try:
         for whole in _batches(path):
-            for batch in (whole.slice(start, _BATCH) for start in range(0, len(whole), _BATCH)):
+            rows = _rows_at_once(len(whole), whole.nbytes)
+            for batch in (whole.slice(start, rows) for start in range(0, len(whole), rows)):
                 large, nested = batch.nbytes > MAX_ROW, any(pa.types.is_nested(kind) for kind in batch.schema.types)
                 for index, fields in enumerate(_values(batch)):
                     place = Place(path, number := number + 1, "row")

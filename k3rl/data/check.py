@@ -11,7 +11,7 @@ from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
-from k3rl.chat.messages import ChatFormat, Conversation
+from k3rl.chat.messages import ChatFormat, Conversation, Message, images_in
 from k3rl.data import conversations, qa
 from k3rl.data.layouts import Example, Layout, examples, scan
 from k3rl.data.rendered import LISTED, LeftOut, teaches, try_render
@@ -26,10 +26,21 @@ def layouts_of(kind: str | None) -> Sequence[Layout]:
     return {"qa": qa.LAYOUTS, "chat": conversations.SFT_LAYOUTS, None: conversations.LAYOUTS + qa.LAYOUTS}[kind]
 
 
+def _message(message: Message) -> dict[str, Any]:
+    """An image counts by its pixels. The space around it does not: layouts differ in setting it on its own line."""
+    if not message.images:
+        return message.to_json()
+    parts = (part.strip() if isinstance(part, str) else {"image": part.digest} for part in message.parts)
+    return {"role": message.role, "name": message.tool, "content": list(filter(None, parts))}
+
+
 def _canonical(value: qa.Problem | Conversation) -> bytes:
     """The content alone: no trace of format, layout, names, call ids or the order of keys."""
-    text = _ENCODER.encode(value.to_json() if isinstance(value, Conversation) else value)
-    return unicodedata.normalize("NFC", text).encode() + b"\n"
+    if isinstance(value, Conversation):
+        content: Any = vars(value) | {"messages": list(map(_message, value.messages))}
+    else:
+        content = [*map(_message, value.shown), value.answer] if value.shown else value[:3]
+    return unicodedata.normalize("NFC", _ENCODER.encode(content)).encode() + b"\n"
 
 
 def digest(data: Data, kind: str) -> str:
@@ -64,6 +75,7 @@ class _Survey:
         self.hash, self.kind, self.layouts = hashlib.sha256(), "", Counter[str]()
         self.characters, self.tokens, self.trained = Counter[int](), Counter[int](), Counter[int]()
         self.left_out, self.bad_count = LeftOut(), 0
+        self.images = {"count": 0, "rows": 0, "videos": 0, "widest": 0, "tallest": 0}
         self.bad: list[BadRow] = []
         self.files: dict[tuple[Path, str], int] = {}
 
@@ -79,8 +91,17 @@ class _Survey:
             self.layouts[row.layout.name] += 1
             self.characters[_characters(row.value)] += 1
             self._measure(row.place, row.value)
+            self._count_images(row.value.shown if isinstance(row.value, qa.Problem) else row.value.messages)
             file = self.files.setdefault((row.place.file, row.place.unit), len(self.files))
             yield hashlib.blake2b(content, digest_size=12).digest(), file, row.place.line
+
+    def _count_images(self, messages: Sequence[Message]) -> None:
+        tally, images = self.images, images_in(messages)
+        tally["rows"] += bool(images)
+        for image in images:
+            tally["count"] += 1
+            tally["videos"] += len(image.frames) > 1
+            tally["widest"], tally["tallest"] = max(tally["widest"], image.width), max(tally["tallest"], image.height)
 
     def _measure(self, place: Place, value: qa.Problem | Conversation) -> None:
         if self._chat is None:
@@ -136,6 +157,7 @@ def check(
         "characters": _spread(survey.characters),
         "tokens": _spread(survey.tokens),
         "trained_tokens": _spread(survey.trained),
+        "images": survey.images,
         "context": context,
         "duplicates": duplicates,
         "bad_rows": survey.bad_count,

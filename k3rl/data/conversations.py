@@ -6,15 +6,16 @@ from typing import Any
 from k3rl.chat.messages import EFFORTS, Conversation, Message
 from k3rl.data.layouts import Layout, examples
 from k3rl.data.messages import message_rows, read_messages, read_tools
+from k3rl.data.pictures import Pictures
 from k3rl.data.sources import Data
 from k3rl.data.text import Place
 from k3rl.data.values import Fields, as_nested, as_text
 
 
-def _conversation(fields: Fields, rows: list[Any], context: int = 0) -> Conversation:
+def _conversation(fields: Fields, pictures: Pictures, rows: list[Any], context: int = 0) -> Conversation:
     """The first `context` of `rows` are not trained on, and nor is a greeting before the user has spoken."""
     tools = read_tools(fields.get("tools") or fields.get("functions"))
-    messages, given = read_messages(rows, tools)
+    messages, given = read_messages(rows, tools, pictures)
     roles = [message.role for message in messages]
     if "user" not in roles:
         raise ValueError("the conversation has no message from the user")
@@ -32,25 +33,26 @@ def _conversation(fields: Fields, rows: list[Any], context: int = 0) -> Conversa
 
 
 def _listed(name: str, column: str) -> Layout:
-    def read(fields: Fields) -> Conversation:
+    def read(fields: Fields, pictures: Pictures) -> Conversation:
         if fields.get(column) is None:
             raise ValueError(f"'{column}' is missing")
-        return _conversation(fields, as_nested(fields[column], list, column))
+        return _conversation(fields, pictures, as_nested(fields[column], list, column))
 
     return Layout("chat", name, (column,), read)
 
 
 def _pair(prompt: str, completion: str) -> Layout:
-    def read(fields: Fields) -> Conversation:
+    def read(fields: Fields, pictures: Pictures) -> Conversation:
         rows = message_rows(fields.get(prompt), "user", prompt)
-        if not any(row != {"role": "user", "content": ""} for row in rows):
+        if not (pictures or any(row != {"role": "user", "content": ""} for row in rows)):
             raise ValueError(f"'{prompt}' is empty")
-        return _conversation(fields, rows + message_rows(fields.get(completion), "assistant", completion), len(rows))
+        said = message_rows(fields.get(completion), "assistant", completion)
+        return _conversation(fields, pictures, rows + said, len(rows))
 
     return Layout("chat", f"{prompt}/{completion}", (prompt, completion), read)
 
 
-def _alpaca(fields: Fields) -> Conversation:
+def _alpaca(fields: Fields, pictures: Pictures) -> Conversation:
     parts = as_text(fields.get("instruction"), "instruction"), as_text(fields.get("input") or "", "input")
     if not (prompt := "\n\n".join(part for part in parts if part.strip())):
         raise ValueError("'instruction' is empty")
@@ -59,7 +61,7 @@ def _alpaca(fields: Fields) -> Conversation:
         raise ValueError("'history' must list pairs of a prompt and its response")
     pairs = [*history, [prompt, as_text(fields.get("output"), "output")]]
     rows = [{"role": role, "content": text} for pair in pairs for role, text in zip(("user", "assistant"), pair)]
-    return _conversation(fields, rows)
+    return _conversation(fields, pictures, rows)
 
 
 LAYOUTS = (

@@ -7,6 +7,7 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from k3rl.data.pictures import COLUMNS, Pictures
 from k3rl.data.rows import Found, Headers, file_rows, suffix
 from k3rl.data.sources import Data, as_source, source_files
 from k3rl.data.text import BadRow, Place
@@ -14,7 +15,7 @@ from k3rl.data.values import Fields, as_nested
 from k3rl.errors import InputError, suggest
 
 _log = logging.getLogger(__name__)
-_OPTIONAL = ("system", "tools", "input", "history", "effort")
+_OPTIONAL = ("system", "tools", "input", "history", "effort", *COLUMNS)
 _MAP = "Mend the row, or map the columns, as in --column question=NAME or with `columns` in a recipe."
 
 
@@ -22,7 +23,7 @@ class Layout(NamedTuple):
     kind: str
     name: str
     columns: tuple[str, ...]  # those that it needs
-    read: Callable[[Fields], Any]  # raises ValueError
+    read: Callable[[Fields, Pictures], Any]  # raises ValueError
 
 
 class Example(NamedTuple):
@@ -77,7 +78,7 @@ def scan(data: Data, layouts: Sequence[Layout]) -> Iterator[Example | BadRow]:
     headers += [[name.partition(".")[0] for name in header] for header in headers if "." in "".join(header)]
     files, empty = source_files(source), True
     for file in files:
-        usual = None
+        usual, looked_at = None, {name.lower() for name in columns.values()}
         try:
             for found in _rows(file, headers, len(files) == 1):
                 empty = False
@@ -90,10 +91,14 @@ def scan(data: Data, layouts: Sequence[Layout]) -> Iterator[Example | BadRow]:
                     if not (layout := _layout(fields, layouts, usual)):
                         yield BadRow(place, f"no known layout has the columns {', '.join(fields)[:200]}", _MAP)
                         continue
-                    example = Example(place, layout, layout.read(fields))
+                    pictures = Pictures(fields, file)
+                    if new := [name for name in fields.keys() - looked_at if fields[name]]:
+                        pictures.warn_of_unread({name: fields[name] for name in new if name not in layout.columns})
+                        looked_at.update(new)
+                    example = Example(place, layout, layout.read(fields, pictures))
                 except ValueError as error:
                     misnamed = usual is None and re.match(r"'\w+' is missing", str(error))
-                    yield BadRow(place, str(error), _MAP) if misnamed else BadRow(place, str(error))
+                    yield BadRow(place, str(error), _MAP) if misnamed else BadRow(place, str(error).rstrip("."))
                     continue
                 if usual is None:
                     usual, layouts = layout, [other for other in layouts if other.kind == layout.kind]

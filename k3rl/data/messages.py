@@ -2,10 +2,13 @@
 
 import json
 import re
+from dataclasses import replace
 from typing import Any
 
 from k3rl.chat.messages import Message, ToolCall, ToolSchema
+from k3rl.data.pictures import PART_TYPES, Pictures, is_image_part
 from k3rl.data.values import Fields, as_json, as_nested, as_text
+from k3rl.images import Image
 
 _ROLES: dict[str, Any] = {
     **dict.fromkeys(("system", "developer"), "system"),
@@ -13,6 +16,7 @@ _ROLES: dict[str, Any] = {
     **dict.fromkeys(("assistant", "gpt", "chatgpt", "model", "bot", "function_call"), "assistant"),
     **dict.fromkeys(("tool", "function", "observation", "function_response", "ipython"), "tool"),
 }
+_TEXTS = ("text", "input_text", "output_text")
 _THOUGHT = re.compile(r"\s*<think>(.*?)</think>\s*(.*)", re.DOTALL)
 _STARTS_AS_MESSAGES = re.compile(r'\s*\[\s*\{\s*"(role|content|from|value)"')
 
@@ -53,26 +57,29 @@ def _call(value: Any, tools: list[ToolSchema]) -> tuple[Any, ToolCall]:
     return call.get("id"), ToolCall(name, arguments)
 
 
-def _content(value: Any, role: str) -> tuple[str, str]:
-    """The text, and the reasoning among its parts."""
-    if not isinstance(value, list | dict):
-        return "" if value is None else as_text(value, "content"), ""
-    parts = value if isinstance(value, list) else [value]
-    if role == "tool" and not (parts and all(isinstance(part, dict) and part.get("type") == "text" for part in parts)):
-        return json.dumps(as_json(value, "content"), ensure_ascii=False), ""
-    text = reasoning = ""
-    for part in parts:
-        kind = part.get("type", "text") if isinstance(part, dict) else None
+def _content(value: Any, role: str, pictures: Pictures) -> tuple[list[str | Image], str]:
+    """The text and images, and the reasoning among its parts."""
+    parts = value if isinstance(value, list) else [] if value is None else [value]
+    kinds = [part.get("type", "text") if isinstance(part, dict) else None for part in parts]
+    if role == "tool" and isinstance(value, list | dict):  # which may be the tool's own JSON
+        is_text = parts and all(isinstance(part, dict) and part.get("type") in _TEXTS for part in parts)
+        if not (is_text or any(map(is_image_part, parts))):
+            return [json.dumps(as_json(value, "content"), ensure_ascii=False)], ""
+    said, reasoning = list[str | Image](), ""
+    for part, kind in zip(parts, kinds):
         if kind in ("thinking", "reasoning"):
             reasoning += as_text(_first(part, kind, "text"), "content.text")
-        elif kind in (None, "text", "input_text", "output_text"):
-            text += as_text(part.get("text") if kind else part, "content.text")
+        elif kind is None or kind in _TEXTS:
+            text = as_text(part.get("text"), "content.text") if kind else as_text(part, "content")
+            said += [text] if role == "assistant" else pictures.split(text)
+        elif kind in PART_TYPES:
+            said.append(pictures.of_part(part))
         else:
-            raise ValueError(f"its content has a part of type '{kind}', and only text can be read")
-    return text, reasoning
+            raise ValueError(f"its content has a part of type '{kind}', and only text and images can be read")
+    return said, reasoning
 
 
-def _message(row: Fields, tools: list[ToolSchema]) -> tuple[Message, list[Any]]:
+def _message(row: Fields, tools: list[ToolSchema], pictures: Pictures) -> tuple[Message, list[Any]]:
     """The message, and the ids of its calls."""
     word, content = as_text(_first(row, "role", "from"), "role").strip().lower(), _first(row, "content", "value")
     if not (role := _ROLES.get(word)):
@@ -83,11 +90,15 @@ def _message(row: Fields, tools: list[ToolSchema]) -> tuple[Message, list[Any]]:
         made, content = as_nested(content, list, "value") if several else [content], ""
     if content is None and role != "assistant":
         raise ValueError("'content' is missing")
-    text, reasoning = _content(content, role)
+    parts, reasoning = _content(content, role, pictures)
+    parts[:0] = map(pictures.open, as_nested(row.get("images"), list, "images"))  # Ollama's
     if role != "assistant":
         if made:
             raise ValueError("only the assistant can call tools")
-        return Message(role, text, tool=as_text(row.get("name") or "", "name") if role == "tool" else ""), []
+        return Message.of(role, *parts, tool=as_text(row.get("name") or "", "name") if role == "tool" else ""), []
+    if any(isinstance(part, Image) for part in parts):
+        raise ValueError("the assistant cannot write an image. Put it in a message of the user or of a tool")
+    text = "".join(map(str, parts))
     written = (row.get(name) for name in ("reasoning_content", "reasoning", "thinking"))
     reasoning = as_text(next(filter(None, written), reasoning), "reasoning_content")
     if not reasoning and (thought := _THOUGHT.match(text)):
@@ -96,7 +107,7 @@ def _message(row: Fields, tools: list[ToolSchema]) -> tuple[Message, list[Any]]:
     return Message(role, text, reasoning, tuple(call for _, call in calls)), [key for key, _ in calls]
 
 
-def read_messages(rows: list[Any], tools: list[ToolSchema]) -> tuple[list[Message], int]:
+def read_messages(rows: list[Any], tools: list[ToolSchema], pictures: Pictures) -> tuple[list[Message], int]:
     """Tool results are named after their calls, and put in the calls' order.
 
     Also returns how many leading messages are only context, because the assistant's among them have a weight of 0.
@@ -106,7 +117,7 @@ def read_messages(rows: list[Any], tools: list[ToolSchema]) -> tuple[list[Messag
     turn = given = trained = 0
     for number, item in enumerate(rows, 1):
         try:
-            message, ids = _message(row := as_nested(item, dict, "messages[]"), tools)
+            message, ids = _message(row := as_nested(item, dict, "messages[]"), tools, pictures)
             order = -1
             if message.role != "tool":
                 turn, waiting = (
@@ -119,7 +130,7 @@ def read_messages(rows: list[Any], tools: list[ToolSchema]) -> tuple[list[Messag
                 if not fitting:
                     raise ValueError(f"it answers the call '{key}', which the assistant has not just made")
                 waiting.remove(call := next((call for call in fitting if call[2] == message.tool), fitting[0]))
-                order, message = call[1], Message("tool", message.content, tool=call[2])
+                order, message = call[1], replace(message, tool=call[2])
             else:
                 order = len(rows)
             if message.role == "assistant" and as_json(row.get("weight"), "weight") == 0:
@@ -131,7 +142,7 @@ def read_messages(rows: list[Any], tools: list[ToolSchema]) -> tuple[list[Messag
         except ValueError as error:
             raise ValueError(f"message {number}: {error}") from None
         placed.append((turn, order, message))
-    return [message for *_, message in sorted(placed, key=lambda entry: entry[:2])], given
+    return pictures.place_the_rest([message for *_, message in sorted(placed, key=lambda entry: entry[:2])]), given
 
 
 def message_rows(value: Any, role: str, name: str) -> list[Any]:

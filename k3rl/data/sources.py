@@ -8,6 +8,7 @@ from typing import Annotated, Any, Self, TypeVar
 
 from pydantic import BeforeValidator, Field, model_validator
 
+from k3rl.data.pictures import SUFFIXES
 from k3rl.data.rows import ARROW_SUFFIXES, JSON_SUFFIXES, TABLE_SUFFIXES, suffix
 from k3rl.errors import InputError, suggest
 from k3rl.files import read_json
@@ -97,7 +98,7 @@ def _data_files(found: list[Path], root: Path, source: DataSource) -> list[Path]
     known = JSON_SUFFIXES + TABLE_SUFFIXES + ARROW_SUFFIXES
     if not (files := [file for file in visible if suffix(file) in known]):
         raise InputError(f"{source} holds no data file. Their names must end in {', '.join(known)}.")
-    if stray := [file.name for file in visible if suffix(file) not in known]:
+    if stray := [file.name for file in visible if suffix(file) not in known + SUFFIXES]:
         _log.warning("%s: files that are not data are not read: %d, such as %s.", source, len(stray), stray[0])
     return files
 

@@ -14,7 +14,7 @@ from k3rl.errors import InputError
 
 MAX_ROW = 16 * 2**20  # characters
 MAX_EXPANSION = 500  # of compressed data; real text reaches about 20
-TOO_LARGE = f"the row is larger than the limit of {MAX_ROW >> 20} MiB"
+TOO_LARGE = f"the row is larger than the limit of {MAX_ROW >> 20} MiB (images that it names by path do not count)"
 _CHUNK = 2**16
 _MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),

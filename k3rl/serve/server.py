@@ -14,7 +14,8 @@ from aiohttp.typedefs import Handler
 from jinja2 import TemplateError
 from pydantic import ValidationError
 
-from k3rl.chat import ChatFormat, Conversation
+from k3rl.chat import ChatFormat, Conversation, images_in
+from k3rl.chat.messages import NO_VISION
 from k3rl.engine import BuiltinEngine, Request
 from k3rl.errors import InputError, suggest
 from k3rl.seeds import derive
@@ -24,6 +25,7 @@ from k3rl.serve.choice import Choice
 from k3rl.serve.request import ServedRequest
 
 MOST_CHOICES = 1024  # running or waiting
+_MOST_BYTES = 2**26  # of a request
 _COLDEST = 1e-4  # a lower temperature could overflow the logits, and is greedy in effect
 
 
@@ -39,7 +41,8 @@ class Server:
         self._chat, self._models, self._api_key = chat, models, api_key
         self._batcher, self._started, self._choices = Batcher(engine), int(time.time()), 0
         self.context = engine.longest
-        self.body_limit = min(max(32 * self.context, 2**20), 2**26)  # so that little time goes into tokenising too much
+        self._most_text = min(max(32 * self.context, 2**20), _MOST_BYTES)  # so that little time goes into tokenising
+        self.body_limit = _MOST_BYTES if getattr(chat, "sight", None) else self._most_text
         self.close = self._batcher.close
 
     def run(self, listener: socket.socket) -> None:
@@ -100,6 +103,11 @@ class Server:
             param = str(where[0]) if where else None
             raise _Refusal(400, f"k3rl cannot serve this request: {wire.complaint(error)}.", param) from None
         name, context = self._model(asked.model or next(iter(self._models)))["id"], asked.context()
+        texts = [context.tools, *((m.content, m.reasoning, m.tool_calls, m.tool) for m in context.messages)]
+        if (images := images_in(context.messages)) and not getattr(self._chat, "sight", None):
+            raise _Refusal(400, NO_VISION, "messages")
+        if len(body) > self._most_text and len(repr(texts)) > self._most_text:
+            raise _Refusal(413, f"A request may have at most {self._most_text:,} characters besides its images.")
         try:
             prompt = self._chat.prompt(Conversation(context.messages, context.tools or [], asked.reasoning_effort))
         except (TemplateError, ValueError, LookupError, RecursionError) as error:
@@ -109,7 +117,8 @@ class Server:
             sizes = f"The messages take {len(prompt)} tokens and the reply up to {most}"
             message = f"{sizes}, but the context holds {self.context}. Shorten the messages or lower max_tokens."
             raise _Refusal(400, message, "messages", "context_length_exceeded")
-        request = Request(0, prompt, most, self._chat.stop_tokens, 0, kind="serve", adapter=self._models[name])
+        adapter = self._models[name]
+        request = Request(0, prompt, most, self._chat.stop_tokens, 0, kind="serve", adapter=adapter, images=images)
         if asked.temperature >= _COLDEST and asked.top_p:
             request = replace(request, temperature=asked.temperature, top_p=asked.top_p, top_k=asked.top_k)
         return asked, name, request

@@ -3,13 +3,15 @@
 import json
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import Annotated, Any, Literal
+from dataclasses import dataclass, replace
+from typing import Annotated, Any, Literal, Self, cast
 
-from pydantic import BaseModel, BeforeValidator, Field, ValidationError
+from pydantic import BaseModel, BeforeValidator, Field, ValidationError, model_validator
 
 from k3rl.chat.messages import Message, ToolCall
+from k3rl.data.pictures import PART_TYPES, Pictures
 from k3rl.env import Context
+from k3rl.images import Image
 
 Row = dict[str, Any]
 _THOUGHT = re.compile(r"<think>(.*?)</think>(.*)", re.DOTALL)
@@ -39,9 +41,20 @@ def _as_parts(content: Any) -> Any:
     return [{"type": "text", "text": content}] if isinstance(content, str) else content or []
 
 
+def _part(part: Any, role: str, pictures: Pictures) -> str | Image:
+    kind = part.get("type") if isinstance(part, dict) else None
+    if kind == "text" and isinstance(text := part.get("text", ""), str):
+        return text
+    if kind not in PART_TYPES:
+        raise ValueError("expected a part of the type text, image_url or video")
+    if role == "assistant":
+        raise ValueError("the assistant cannot write an image")
+    return pictures.open(part)
+
+
 class _Message(BaseModel):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Annotated[list[_Text], BeforeValidator(_as_parts)] = []
+    content: Annotated[list[Any], BeforeValidator(_as_parts)] = []  # text and images, once the request is read
     reasoning_content: str | None = None
     tool_calls: list[_Call] | None = None
     tool_call_id: str | None = None
@@ -61,6 +74,19 @@ class ChatRequest(BaseModel):
     response_format: _Text | None = None
     functions: None = None
 
+    @model_validator(mode="after")
+    def _read_parts(self) -> Self:
+        pictures = Pictures({}, None)
+        for number, message in enumerate(self.messages):
+            for place, part in enumerate(message.content):
+                try:
+                    message.content[place] = _part(part, message.role, pictures)
+                except ValueError as error:
+                    problem = {"type": "value_error", "input": None, "ctx": {"error": str(error).rstrip(".")}}
+                    where = {"loc": ("messages", number, "content", place)}
+                    raise ValidationError.from_exception_data("messages", cast(Any, [problem | where])) from None
+        return self
+
     @property
     def stops(self) -> list[str]:
         return list(filter(None, [self.stop] if isinstance(self.stop, str) else self.stop or ()))
@@ -70,19 +96,18 @@ class ChatRequest(BaseModel):
         placed: list[tuple[int, int, Message]] = []
         calls: dict[str | None, tuple[int, str]] = {}
         for row in self.messages:
-            text, turn = "".join(part.text for part in row.content), placed[-1][0] if placed else 0
+            turn = placed[-1][0] if placed else 0
             if row.role == "tool":
                 order, name = calls.get(row.tool_call_id, (len(calls), row.name or ""))
-                placed.append((turn, order, Message("tool", text, tool=name)))
+                placed.append((turn, order, Message.of("tool", *row.content, tool=name)))
                 continue
             calls = {call.id: (n, call.function.name) for n, call in enumerate(row.tool_calls or ())}
             made = tuple(ToolCall(call.function.name, call.function.arguments) for call in row.tool_calls or ())
-            reasoning = row.reasoning_content or ""
-            if think_tags and row.role == "assistant" and (thought := _THOUGHT.match(text)):
-                reasoning, text = thought.groups()
-            placed.append(
-                (turn + 1, -1, Message("system" if row.role == "developer" else row.role, text, reasoning, made))
-            )
+            message = Message.of("system" if row.role == "developer" else row.role, *row.content)
+            message = replace(message, reasoning=row.reasoning_content or "", tool_calls=made)
+            if think_tags and row.role == "assistant" and (thought := _THOUGHT.match(message.content)):
+                message = replace(message, reasoning=thought[1], content=thought[2])
+            placed.append((turn + 1, -1, message))
         messages = [message for *_, message in sorted(placed, key=lambda entry: entry[:2])]
         return Context(messages, [] if self.tool_choice == "none" else self.tools or [])
 

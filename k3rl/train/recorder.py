@@ -14,7 +14,8 @@ import torch
 from torch import Tensor
 
 from k3rl import samples
-from k3rl.chat import ChatFormat
+from k3rl.chat import ChatFormat, images_in
+from k3rl.images import Image
 from k3rl.model.base import LanguageModel
 from k3rl.model.k3.router import Router
 from k3rl.rollout import Episode, Group
@@ -25,6 +26,7 @@ from k3rl.trajectory import Segment
 #: Is shown a step's finished groups, and the per-token advantages of each of their segments that has sampled tokens.
 Observer = Callable[[list[Group], list[Tensor]], None]
 _MOST_TOKENS = 2**18  # of one step's kept groups, unless the first alone has more
+_MOST_BYTES = 2**22  # the same for their images
 _LOADS = 50  # steps of one job whose whole table of loads is kept
 _UNDECODED = 64  # tokens in a row that make no whole character, after which they are shown as they are
 _PREVIEW = 300  # characters
@@ -95,18 +97,28 @@ class Recorder:
         return {"entropy": nats / tokens} | ({} if self._taught else {"equal_groups": equal / groups})
 
     def _keep(self, step: int, chat: ChatFormat) -> None:
-        sizes = [(len(g), sum(len(s.tokens) for e, _ in g for s in e.trajectory.segments)) for g in self._groups]
+        sizes = [_size([episode for episode, _ in group]) for group in self._groups]
         offered = self._team.gather([(self._team.rank, place, *size) for place, size in enumerate(sizes)])
         random.Random(step).shuffle(offered)  # the first to finish would be the shortest
-        rows, episodes, tokens = [], 0, 0
-        for number, (rank, place, count, length) in enumerate(offered):
-            episodes, tokens = episodes + count, tokens + length
-            if not self._episodes or (number and (episodes > self._episodes or tokens > _MOST_TOKENS)):
+        rows, room = [], [self._episodes, _MOST_TOKENS, _MOST_BYTES]
+        for number, (rank, place, *size) in enumerate(offered):
+            room = [left - taken for left, taken in zip(room, size)]
+            if not self._episodes or (number and min(room) < 0):
                 break
             for episode, gains in self._groups[place] if rank == self._team.rank else ():
                 rows.append({"group": number} | _describe(episode, gains, chat, self._taught))
         if (rows := self._team.gather(rows)) and self._team.leads:
             samples.write_episodes(self._folder, step, time.time(), rows)
+
+
+def _images(episode: Episode) -> list[Image]:
+    return images_in(message for context in (*episode.earlier, episode.conversation) for message in context.messages)
+
+
+def _size(group: list[Episode]) -> tuple[int, int, int]:
+    """Its episodes, its tokens, and the bytes of its different images."""
+    frames = {frame for episode in group for image in _images(episode) for frame in image.frames}
+    return len(group), sum(len(s.tokens) for e in group for s in e.trajectory.segments), sum(map(len, frames))
 
 
 def token_texts(chat: ChatFormat, tokens: Sequence[int]) -> list[str]:
@@ -150,6 +162,7 @@ def _describe(episode: Episode, gains: Tensor, chat: ChatFormat, taught: bool) -
         # The weights change only while every episode is paused.
         "pauses": sum(a != b for a, b in pairwise(version for s in segments for version in s.versions)),
         "calls": sum(len(turn.tool_calls) for turn in turns),
+        "images": len(_images(episode)),
         "tools": sorted({call.name[:_PREVIEW] for turn in turns for call in turn.tool_calls})[:10],
         "prompt": episode.task.prompt[:_PREVIEW],
         "answer": turns[-1].content[:_PREVIEW] if turns else "",

@@ -94,6 +94,7 @@ def play(
     seed: Annotated[int, typer.Option(help="Chooses the task.")] = 0,
     effort: EffortName = EffortName.max,
     max_tokens: Annotated[int, typer.Option(min=1, help="That the model may generate.")] = 512,
+    images: Annotated[Path | None, typer.Option(metavar="DIR", help="Save the episode's images here.")] = None,
     train: Train = None,
     held_out: HeldOut = None,
     sandbox: SandboxOption = BackendName.bubblewrap,
@@ -120,7 +121,9 @@ def play(
             raise InputError(f"{name} has no reference solution for this task. Define `demonstrate`.")
         asyncio.run(play_turns(environment, episode, turns, sandboxes))
     else:
-        asyncio.run(keyboard.play_by_keyboard(environment, episode, sandboxes))
+        asyncio.run(keyboard.play_by_keyboard(environment, episode, sandboxes, images))
     if model or reference:
-        print(keyboard.whole_transcript(episode))
+        print(keyboard.whole_transcript(episode, images))
+    if not images and any(message.images for message in episode.conversation.messages):
+        print("\nTo look at the images, give --images DIR.")
     print(f"\nThe episode is {episode.ending}. Score: {episode.score:g}")

@@ -5,16 +5,18 @@ from collections.abc import Sequence
 from itertools import groupby, islice
 from typing import Any
 
-from k3rl.chat import Conversation, load_chat, render
-from k3rl.chat.xtml import RELEASE, SPECIAL_TOKENS, Xtml
+from k3rl.chat import Conversation, images_in, load_chat, render
+from k3rl.chat.xtml import MEDIA_TOKENS, RELEASE, SPECIAL_TOKENS, Xtml
 from k3rl.data.check import layouts_of
 from k3rl.data.layouts import examples
 from k3rl.data.qa import Problem
 from k3rl.data.rendered import REASONS, teaches
 from k3rl.data.sources import Data
 from k3rl.errors import InputError
+from k3rl.images import Sight
 from k3rl.trajectory import Segment
 
+_UNICODE = 0x110000  # characters
 _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
@@ -34,6 +36,10 @@ def format_report(report: dict[str, Any]) -> str:
     for name in "characters", "tokens", "trained_tokens":
         if report[name]:
             add(name, ", ".join(f"{label} {value:,}" for label, value in report[name].items()))
+    if report["images"]["count"]:
+        videos = " ({videos:,} of them videos)" if report["images"]["videos"] else ""
+        told = "{count:,}" + videos + " in {rows:,} rows, up to {widest:,} wide and {tallest:,} tall"
+        add("images", told.format(**report["images"]))
     repeated = [f"{row['first']} is there {row['times']:,} times, last at {row['last']}" for row in where["duplicates"]]
     add("duplicates", f"{report['duplicates']:,}", repeated)
     for reason in REASONS:
@@ -50,13 +56,14 @@ class _Characters:
     """A token for each character: enough to lay out K3's format without its tokenizer."""
 
     def __init__(self) -> None:
-        self.special = {name: -n for n, name in enumerate(SPECIAL_TOKENS, 1)}
+        self.special = {name: n for n, name in enumerate(SPECIAL_TOKENS + MEDIA_TOKENS, _UNICODE)}
 
     def encode(self, text: str) -> list[int]:
         return list(map(ord, text))
 
     def decode(self, tokens: Sequence[int]) -> str:
-        return "".join(SPECIAL_TOKENS[-token - 1] if token < 0 else chr(token) for token in tokens)
+        names = list(self.special)
+        return "".join(chr(token) if token < _UNICODE else names[token - _UNICODE] for token in tokens)
 
 
 def samples(data: Data, kind: str | None, model: str | None, first: int, count: int) -> list[dict[str, Any]]:
@@ -64,7 +71,7 @@ def samples(data: Data, kind: str | None, model: str | None, first: int, count: 
     chosen = list(islice(examples(data, layouts_of(kind)), first - 1, first - 1 + count))
     if not chosen:
         raise InputError(f"{data} has fewer than {first} rows.")
-    chat, shown = load_chat(model) if model else Xtml(_Characters(), RELEASE), []
+    chat, shown = load_chat(model) if model else Xtml(_Characters(), RELEASE, Sight.of(patch=14, frames=4)), []
     for place, _, value in chosen:
         sample: dict[str, Any] = {"place": str(place)}
         if isinstance(value, Problem):
@@ -76,6 +83,10 @@ def samples(data: Data, kind: str | None, model: str | None, first: int, count: 
                 (segment := Segment()).add(chat.prompt(value))
         except InputError as error:
             raise InputError(f"{place}: {error}") from None
+        sample["images"] = [
+            {"width": image.width, "height": image.height, "frames": len(image.frames), "digest": image.digest}
+            for image in images_in(value.messages)
+        ]
         runs = groupby(zip(segment.tokens, segment.loss_mask), lambda pair: pair[1])
         sample["spans"] = [{"text": chat.decode([token for token, _ in run]), "loss": loss} for loss, run in runs]
         shown.append(sample | ({"tokens": len(segment.tokens), "trained_tokens": segment.loss_tokens} if model else {}))
@@ -91,6 +102,8 @@ def print_samples(shown: list[dict[str, Any]]) -> None:
     start, end = ("", "") if coloured else ("⟦", "⟧")
     for sample in shown:
         notes = [f"{sample['tokens']:,} tokens"] if "tokens" in sample else []
+        if count := len(sample["images"]):
+            notes.append(f"{count} image{'s' * (count > 1)}")
         if any(span["loss"] for span in sample["spans"]):
             notes.append(f"trained on what is {'green' if coloured else 'in ⟦ ⟧'}")
         else:

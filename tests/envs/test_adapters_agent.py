@@ -5,14 +5,16 @@ import threading
 import pytest
 
 from k3rl import InputError, Message, Outage, Task, ToolCall
-from k3rl.chat import Conversation
+from k3rl.chat import Conversation, images_in
 from k3rl.rollout import Ending, Episode
 from k3rl.rollout.saved import SavedEpisode
 from k3rl.rollout.scheduler import Scheduler
 from k3rl_envs.adapters.agent import Agent
 from k3rl_sandbox import Sandboxes
+from pictured import url_part
 from playing import call, played, say
 from scripted import CHAT, scripted_runner
+from support import noise
 
 openai = pytest.importorskip("openai", reason="needs the adapters extra")
 
@@ -175,9 +177,9 @@ def test_a_timeout_during_a_training_step_is_never_a_reward(retries):
 
 def test_what_cannot_be_served_gets_an_error_and_no_turn():
     async def body(client):
-        picture = user([{"type": "image_url", "image_url": {"url": "data:,"}}])
+        broken = user([{"type": "image_url", "image_url": {"url": "data:,"}}])
         refused = [{"n": 2}, {"tool_choice": "required"}, {"response_format": {"type": "json_object"}}]
-        for options in [*refused, {"logprobs": True}, {"messages": []}, {"messages": [picture]}]:
+        for options in [*refused, {"logprobs": True}, {"messages": []}, {"messages": [broken]}]:
             with pytest.raises(openai.BadRequestError, match=next(iter(options))):
                 await client.chat.completions.create(**{"model": "m", "messages": [user("no")]} | options)
         with pytest.raises(openai.NotFoundError, match="Use POST /chat/completions"):
@@ -300,3 +302,15 @@ def test_an_episode_outlasts_a_pause_and_is_saved_as_unplayed(tmp_path):
         scheduler.play()
     assert (episode.score, set(episode.trajectory.current.versions)) == (1, {0, 1})
     assert not SavedEpisode.read(tmp_path / "saved").episode.begun
+
+
+def test_an_agents_images_reach_the_policy_and_another_image_is_another_context():
+    async def body(client):
+        first = (await ask(client, user([url_part(noise(0))]))).to_dict()
+        second = (await ask(client, user([url_part(noise(0))]), first, user("And?"))).to_dict()
+        await ask(client, user([url_part(noise(1))]), first, user("And?"), second, user("Now?"))
+        return 1
+
+    episode = played(agent(body), TASK, [say("a"), say("b"), say("c")])
+    seen = [images_in(context.messages) for context in (*episode.earlier, episode.conversation)]
+    assert seen == [[noise(0)], [noise(1)]]

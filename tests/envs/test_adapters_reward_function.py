@@ -7,8 +7,10 @@ import pytest
 from k3rl import InputError, Message, Outage
 from k3rl_envs.adapters import reward_function
 from k3rl_envs.registry import load_environment
+from pictured import url_part
 from playing import played, reference, say, some_tasks
 from scripted import CHAT
+from support import noise
 
 needs_trl = pytest.mark.skipif(not importlib.util.find_spec("trl"), reason="needs trl")
 
@@ -123,3 +125,11 @@ def test_a_broken_function_is_never_a_reward(load, function, error, message):
 def test_bad_rows_are_named(load, text, message):
     with pytest.raises(InputError, match=f"train_path.jsonl,? {message}"):
         some_tasks(load(["exact"], text), 1)
+
+
+def test_a_prompts_images_are_shown_and_a_column_of_them_is_refused(load):
+    environment = load(["short"], [ROWS[1] | {"prompt": [{"role": "user", "content": [url_part(noise(0))]}]}])
+    (task,) = some_tasks(environment, 2)
+    assert played(environment, task, [say("2")]).conversation.messages[0].images == task.images == (noise(0),)
+    with pytest.raises(InputError, match="line 1: a column of images is not read"):
+        some_tasks(load(["short"], [ROWS[1] | {"image": "a.png"}]), 1)

@@ -4,11 +4,12 @@ import random
 import pytest
 
 from k3rl import Environment, InputError, Message, Task, ToolCall, tool
-from k3rl.chat import render
+from k3rl.chat import images_in, render
 from k3rl.rollout import Ending, Episode
 from k3rl_envs.harness import Harness, HarnessConfig
 from playing import call, played, say
 from scripted import CHAT, scripted_runner
+from support import noise
 
 TASK = Task("Reach 6.")
 
@@ -119,3 +120,18 @@ def test_each_sampled_token_has_loss_once_in_the_very_context_that_it_was_sample
         assert rendered.tokens == segment.tokens
         assert rendered.loss_mask == segment.loss_mask
     assert Episode.from_json(json.loads(json.dumps(episode.to_json()))) == episode
+
+
+def test_images_count_towards_the_context_and_the_tasks_own_reach_every_context_and_subagent():
+    class Viewer(Counter):
+        @tool
+        def look(self, state, at: int):
+            """Look."""
+            return ["Here: ", noise(at)]
+
+    fixed = harness(context=["truncate"], context_chars=2500, subagents=1).config
+    turns = [*(call("look", at=n) for n in (1, 2, 3)), call("delegate", task="Look."), say("seen"), say("done")]
+    episode = played(Harness(Viewer(), fixed), Task("What?", images=[noise(0)]), turns)
+    seen = [images_in(context.messages) for context in (*episode.earlier, episode.conversation)]
+    assert seen == [list(map(noise, seeds)) for seeds in ([0, 1, 2], [0, 3], [0], [0, 3])]
+    assert episode.conversation.messages[2].parts == ["Here: ", noise(3)]

@@ -9,15 +9,16 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from k3rl import Attempt, InputError, Message, Outage, save_model
+from k3rl import Attempt, InputError, Message, Outage, Task, save_model
 from k3rl.chat.store import train_chat
 from k3rl_envs.judge import Judge, JudgeConfig, Judged
 from k3rl_envs.judge.agent import quote
 from k3rl_envs.judge.writing import broken_rules
 from k3rl_envs.registry import load_environment
+from pictured import url_part
 from playing import played, reference, say, some_tasks
 from scripted import CHAT, ScriptedEngine
-from support import small_model
+from support import noise, small_model
 
 
 def candidates(messages):
@@ -230,3 +231,13 @@ def test_a_file_of_prompts_is_scored_against_the_pass_mark(server, tmp_path):
     path.write_text('{"prompt": "a"}\n{"prompt": " "}')
     with pytest.raises(InputError, match=r"prompts\.jsonl, line 2"):
         Judged(path=path, judge=JudgeConfig(**server.settings))
+
+
+def test_the_judge_sees_a_tasks_images(server):
+    def reply(messages):
+        image, text = messages[1]["content"]
+        assert image == url_part(noise(0))
+        return verdict([messages[0], {"content": text["text"]}, *messages[2:]])
+
+    server.reply, task = reply, Task("Describe it.", images=[noise(0)])
+    assert asyncio.run(Judge(JudgeConfig(**server.settings)).compare(task, "**", "*")) == 1

@@ -47,7 +47,7 @@ class _Exchange:
 
 def _gist(messages: list[Message]) -> list[tuple[object, ...]]:
     """What a client keeps of messages, even if it drops the thinking, trims text or writes arguments anew."""
-    return [(m.role, m.content.strip(), list(m.tool_calls), m.tool) for m in messages]
+    return [(m.role, m.content.strip(), m.images, list(m.tool_calls), m.tool) for m in messages]
 
 
 def _error(status: int, message: str) -> web.Response:

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from k3rl.chat import ChatFormat, Message, load_chat
+from k3rl.data.pictures import COLUMNS, is_picture
 from k3rl.data.rows import read_objects
 from k3rl.env import Attempt, Split, State, Task
 from k3rl.errors import InputError, Outage
@@ -55,7 +56,12 @@ class RewardFunction(Rows):
     def read(self, split: Split) -> list[Task]:
         if not (path := self._paths[split]):
             return []
-        if not (tasks := [row_task(row, str(place)) for place, row in read_objects(Path(path))]):
+        tasks = []
+        for place, row in read_objects(Path(path)):
+            if any(is_picture(row.get(name)) for name in COLUMNS):
+                raise InputError(f"{place}: a column of images is not read here. Put them in 'prompt', as data URLs.")
+            tasks.append(row_task(row, str(place)))
+        if not tasks:
             raise InputError(f"{path} has no rows.")
         return tasks
 

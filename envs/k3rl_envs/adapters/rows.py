@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
 
-from k3rl.chat import Effort, Message
+from k3rl.chat import Effort, Message, images_in
 from k3rl.env import Environment, Split, Task
 from k3rl.errors import InputError
 from k3rl.seeds import derive
@@ -28,9 +28,10 @@ def row_task(row: Row, where: str) -> Task:
     except TypeError as error:
         raise InputError(f"{where}: {error}. Convert or remove that column.") from None
     try:
-        return Task(messages(row.get("prompt"), "user")[-1].content, row)
+        prompt = messages(row.get("prompt"), "user")
+        return Task(prompt[-1].content, row, images=tuple(images_in(prompt)))
     except ValueError as error:
-        raise InputError(f"{where}: 'prompt' must be text or a list of text messages ({complaint(error)}).") from None
+        raise InputError(f"{where}: 'prompt' must be text or a list of messages ({complaint(error)}).") from None
 
 
 def _prompt(task: Task) -> str:

@@ -208,11 +208,12 @@ class _Checker:
         return self._count(own, "An answer or hidden text from task.data is in the sandbox's files") if leaks else ""
 
     async def overlap(self) -> str:
-        """With tools, one prompt can stand for many tasks. Without them, an equal prompt is an equal task."""
+        """With tools, one prompt can stand for many tasks. Without them, equal words and images are an equal task."""
         inner = getattr(self._environment, "inner", self._environment)
 
         def key(task: Task) -> str:
-            return task.id if inner.tools or inner.agentic else " ".join(task.prompt.casefold().split())
+            seen = [*task.prompt.casefold().split(), *(image.digest for image in task.images)]
+            return task.id if inner.tools or inner.agentic else " ".join(seen)
 
         def some(split: Any, count: int) -> set[str]:
             end = time.monotonic() + 5

@@ -2,9 +2,12 @@
 
 import json
 from collections.abc import Iterable
+from pathlib import Path
 
 from k3rl.chat import Conversation, Message, ToolCall
 from k3rl.env import Context, Environment
+from k3rl.files import atomic
+from k3rl.images import Image
 from k3rl.rollout import Ending, Episode
 from k3rl_sandbox import Sandboxes
 
@@ -16,18 +19,33 @@ def plain(text: str) -> str:
     return "".join(c if c.isprintable() or c in "\n\t" else repr(c)[1:-1] for c in text)
 
 
-def transcript(messages: Iterable[Message]) -> str:
+def _mention(image: Image, folder: Path | None) -> str:
+    """A terminal cannot show it, so it is saved in `folder`, if there is one."""
+    size = f"{image.width}x{image.height}"
+    words = f"video of {len(image.frames)} frames, {size}" if len(image.frames) > 1 else f"image {size}"
+    if not folder:
+        return f"({words})"
+    for number, frame in enumerate(image.frames, 1):
+        path = folder / f"{image.digest[:12]}-{number}.{'png' if frame[1:4] == b'PNG' else 'jpg'}"
+        with atomic(path) as scratch:
+            scratch.write_bytes(frame)
+        words += f" {path}"
+    return f"({words})"
+
+
+def transcript(messages: Iterable[Message], folder: Path | None = None) -> str:
     lines = []
     for message in messages:
-        lines += [f"\n[{message.role}]", message.reasoning and f"(thinks) {message.reasoning}", message.content]
+        lines += [f"\n[{message.role}]", message.reasoning and f"(thinks) {message.reasoning}"]
+        lines += [part if isinstance(part, str) else _mention(part, folder) for part in message.parts]
         lines += [
             f"(calls) {call.name} {json.dumps(call.arguments, ensure_ascii=False)}" for call in message.tool_calls
         ]
     return plain("\n".join(filter(None, lines)))
 
 
-def whole_transcript(episode: Episode) -> str:
-    contexts = [transcript(conversation.messages) for conversation in (*episode.earlier, episode.conversation)]
+def whole_transcript(episode: Episode, folder: Path | None = None) -> str:
+    contexts = [transcript(context.messages, folder) for context in (*episode.earlier, episode.conversation)]
     return "\n\n--- the context is replaced ---\n".join(contexts)
 
 
@@ -50,26 +68,28 @@ def parse_line(line: str, conversation: Conversation) -> Message | None:
     return None if arguments is None else Message("assistant", tool_calls=(ToolCall(name, arguments),))
 
 
-def _show(conversation: Conversation) -> None:
+def _show(conversation: Conversation, folder: Path | None) -> None:
     for name, keys in _arguments(conversation).items():
         print(plain(f"/{name} {' '.join(keys)}"))
-    print(transcript(conversation.messages))
+    print(transcript(conversation.messages, folder))
 
 
-async def play_by_keyboard(environment: Environment, episode: Episode, sandboxes: Sandboxes) -> None:
+async def play_by_keyboard(
+    environment: Environment, episode: Episode, sandboxes: Sandboxes, folder: Path | None = None
+) -> None:
     state = environment.new_state(episode.task, sandboxes, episode.group)
     try:
         await episode.begin(environment, state)
         print(_HELP)
-        _show(episode.conversation)
+        _show(episode.conversation, folder)
         while not episode.ending:
             if (reply := parse_line(input("\n> "), episode.conversation)) is None:
                 print(_HELP)
             elif isinstance(answer := await episode.take_turn(environment, state, reply), Context):
                 print("\n--- the context is replaced ---")
-                _show(episode.conversation)
+                _show(episode.conversation, folder)
             else:
-                print(transcript(answer))
+                print(transcript(answer, folder))
         if episode.ending is Ending.ANSWERED:
             await episode.verify(environment, state)
     except EOFError:

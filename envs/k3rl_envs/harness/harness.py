@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from k3rl.chat import Effort, Message, ToolCall
+from k3rl.chat import Effort, Message, ToolCall, images_in
 from k3rl.env import Attempt, Context, Environment, Split, State, Task
 from k3rl.errors import InputError
 from k3rl.settings import Settings
@@ -17,6 +17,7 @@ from k3rl_envs.harness.modules import KEY, Memory, Module, Skills, Subagents, Su
 
 Frame = dict[str, Any]  # JSON: opening and history messages, calls still to run, and what the context is waiting for
 _PROMPTS = ("", "You are a careful assistant. Use the tools you need, then answer.", "Work alone, and be brief.")
+_IMAGE_CHARS = 1000  # what an image counts as: the tokens of 448 x 448 pixels, at four characters each
 _COPIED = ("agentic", "needs_sandbox", "needs_processes", "needs_network", "passing", "noisy")
 
 
@@ -44,9 +45,13 @@ class _Variant:
     modules: list[Module]
 
 
+def _length(content: str | list[dict[str, Any]]) -> int:
+    return len(content) if isinstance(content, str) else sum(len(p.get("text", "")) or _IMAGE_CHARS for p in content)
+
+
 def _size(rows: list[dict[str, Any]]) -> int:
     return sum(
-        len(row["content"]) + len(row.get("reasoning_content", "")) + len(str(row.get("tool_calls", "")))
+        _length(row["content"]) + len(row.get("reasoning_content", "")) + len(str(row.get("tool_calls", "")))
         for row in rows
     )
 
@@ -154,9 +159,11 @@ class Harness(Environment):
             module = owners[name := calls[0].name]
             result = Message.of("tool", *await module.tools[name].call(module, state, calls[0].arguments)).content
             if (task := state.data[KEY].pop("delegated", None)) is not None:
-                frames.append(_frame([Message("system", Subagents.SYSTEM), Message("user", task)]))
+                # Words cannot pass on the images that the main agent was given.
+                images = images_in(map(Message.from_json, frame["opening"]))
+                frames.append(_frame([Message("system", Subagents.SYSTEM), Message.of("user", *images, task)]))
                 break
-            frame["history"].append(Message("tool", result, tool=name).to_json())
+            frame["history"].append(Message.of("tool", *result, tool=name).to_json())
         return True
 
     def _manage_context(self, frame: Frame, variant: _Variant) -> bool:

@@ -4,13 +4,14 @@ import asyncio
 import contextlib
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from typing import Any, TypeVar
 
 from k3rl.chat import Message
 from k3rl.errors import Outage
+from k3rl.images import Image
 from k3rl.seeds import derive
 from k3rl_envs.judge.models import Model, ModelConfig, open_model
 
@@ -55,7 +56,13 @@ class Agent:
         return [Message("system", f"{role} {_DATA_IS_DATA}")]
 
     async def ask(
-        self, history: list[Message], data: Any, request: str, form: str, check: Callable[[dict[str, Any]], Answer]
+        self,
+        history: list[Message],
+        data: Any,
+        request: str,
+        form: str,
+        check: Callable[[dict[str, Any]], Answer],
+        images: Sequence[Image] = (),
     ) -> Answer:
         """Add one exchange to `history`, or raise `Outage`. `check` raises ValueError to refuse an answer.
 
@@ -64,7 +71,8 @@ class Agent:
         """
         question = (f"DATA:\n{quote(data)}\n\n" if data else "") + request
         ticket = f"t{derive(history, question):016x}"
-        history.append(Message("user", f'{question}\nEnd with this JSON, filled in: {{"ticket": "{ticket}", {form}}}'))
+        question += f'\nEnd with this JSON, filled in: {{"ticket": "{ticket}", {form}}}'
+        history.append(Message("user", question, images=images))
         loop, config, failure = asyncio.get_running_loop(), self._config, ""
         for attempt in range(config.retries + 1):
             try:

@@ -10,6 +10,7 @@ from typing import Annotated
 from pydantic import Field
 
 from k3rl.chat import Effort, Message
+from k3rl.data.pictures import COLUMNS, is_picture
 from k3rl.data.rows import read_rows
 from k3rl.env import Attempt, Environment, Split, State, Task
 from k3rl.errors import InputError
@@ -27,6 +28,8 @@ def _read_prompts(path: Path) -> dict[str, str]:
     """Each prompt, with its reference answer or else nothing."""
     prompts: dict[str, str] = {}
     for line, fields in read_rows(path, ["prompt"]):
+        if any(is_picture(fields.get(name)) for name in COLUMNS):
+            raise InputError(f"{path}, line {line}: these prompts cannot have images. Write an environment for them.")
         prompt, reference = fields["prompt"].strip(), fields.get("reference") or ""
         if not prompt or not isinstance(reference, str):
             problem = "'reference' must be text" if prompt else "'prompt' is empty"

@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Sequence
 from itertools import count
 
-from k3rl.chat import Conversation, Message, load_chat
+from k3rl.chat import Conversation, Message, images_in, load_chat
 from k3rl.engine import BuiltinEngine, Completion, EngineConfig, Finish, Request
 from k3rl.errors import Outage
 from k3rl.model.k3 import K3Model
@@ -31,7 +31,8 @@ class Local:
         prompt = chat.prompt(Conversation(list(messages)))
         if (room := min(config.max_tokens, self._context - len(prompt))) < 1:
             raise Outage(f"{len(prompt)} tokens exceed the context of {config.model}")
-        self._new.append(Request(key, prompt, room, chat.stop_tokens, config.temperature, seed))
+        images = images_in(messages)
+        self._new.append(Request(key, prompt, room, chat.stop_tokens, config.temperature, seed, images=images))
         with self._lock:
             while key not in self._done:
                 while self._new:

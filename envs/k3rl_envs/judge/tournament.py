@@ -11,7 +11,7 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, Field
 
-from k3rl.env import Attempt
+from k3rl.env import Attempt, Task
 from k3rl.errors import InputError, Outage
 from k3rl_envs.judge.agent import Agent
 from k3rl_envs.judge.models import ModelConfig
@@ -49,12 +49,13 @@ class Judge:
     def __init__(self, config: JudgeConfig) -> None:
         self.config, self.agent = config, Agent(config)
 
-    async def grade(self, task: str, *texts: str) -> list[float]:
+    async def grade(self, task: Task | str, *texts: str) -> list[float]:
         """One sitting, with one candidate or two. Returns their weighted scores from 0 to 1, or raises `Outage`."""
         most, history = self.config.max_characters, self.agent.conversation(_ROLE)
         shown = {name: text[:most] + " (cut off)" * (len(text) > most) for name, text in zip("AB", texts)}
-        data, form = {"task": task, "candidates": shown}, '"rubric": [{"criterion": "...", "weight": ...}, ...]'
-        rubric = (await self.agent.ask(history, data, _RUBRIC, form, _Rubric.model_validate)).rubric
+        task = Task(task) if isinstance(task, str) else task
+        data, form = {"task": task.prompt, "candidates": shown}, '"rubric": [{"criterion": "...", "weight": ...}, ...]'
+        rubric = (await self.agent.ask(history, data, _RUBRIC, form, _Rubric.model_validate, task.images)).rubric
 
         def check(found: dict[str, Any]) -> dict[str, list[float]]:
             scores = _Scorepad.model_validate(found).scores
@@ -75,7 +76,7 @@ class Judge:
             except OSError as error:
                 raise InputError(f"{path}: {error.strerror}. Name another file for the judge's scorepads.") from None
 
-    async def compare(self, task: str, one: str, other: str) -> float:
+    async def compare(self, task: Task | str, one: str, other: str) -> float:
         """The share of two sittings, one in each order, that `one` wins. A draw is half a win."""
         if one == other:
             return 0.5
@@ -83,7 +84,7 @@ class Judge:
         d, c = await self.grade(task, other, one)
         return 0.5 + ((a > b) - (a < b) + (c > d) - (c < d)) / 4
 
-    async def tournament(self, task: str, texts: Sequence[str], verbose: Sequence[bool]) -> list[float | None]:
+    async def tournament(self, task: Task | str, texts: Sequence[str], verbose: Sequence[bool]) -> list[float | None]:
         """Each text's share of wins. A verbose one loses every comparison, unread.
 
         Whoever is in the most failed comparisons is dropped, until none is left among the rest.
@@ -113,11 +114,11 @@ class Judge:
         results = [[wins[i, j] for j in sorted(kept) if i in kept and (i, j) in wins] for i in range(n)]
         return [fmean(own) if own else None for own in results]
 
-    async def rank(self, task: str, attempts: Sequence[Attempt], usual_tokens: float) -> list[float | None]:
+    async def rank(self, task: Task | str, attempts: Sequence[Attempt], usual_tokens: float) -> list[float | None]:
         """Rewards for `Environment.rank`. An attempt enters the tournament if `score` left `evidence["work"]`.
 
         An entrant earns 0.5 and half its share of wins, and any other half its score. So the judge orders the
-        attempts that passed their checks, and never lifts one that did not.
+        attempts that passed their checks, and never lifts one that did not. Given a `Task`, it sees its images too.
         """
         entrants = {n: attempt for n, attempt in enumerate(attempts) if "work" in attempt.evidence}
         verbose = [0 < self.config.sigma * usual_tokens < attempt.tokens for attempt in entrants.values()]

@@ -17,6 +17,7 @@ from k3rl.model.k3 import K3Model
 from k3rl.model.k3.config import K3Config
 from k3rl.model.k3.moe import ExpertMatrices, Experts
 from k3rl.model.store import has_adapter
+from k3rl.trajectory import Segment
 
 
 class EngineDied(RunError):
@@ -36,7 +37,7 @@ class Backend(Engine, Protocol):
 class Scorer(Backend, Protocol):
     def load_folder(self, folder: Path) -> None: ...
 
-    def score(self, sequences: Sequence[list[int]], temperature: float, adapter: Path | None) -> list[list[float]]:
+    def score(self, segments: Sequence[Segment], temperature: float, adapter: Path | None) -> list[list[float]]:
         """The log-probability of each token but the first."""
 
 

@@ -20,6 +20,7 @@ from k3rl.errors import Outage
 from k3rl.model.base import LanguageModel
 from k3rl.seeds import derive
 from k3rl.team import SOLO, Team
+from k3rl.trajectory import Segment
 
 _log = logging.getLogger(__name__)
 _STEP_SECONDS = 0.005  # short, because the environments stand still meanwhile
@@ -110,7 +111,7 @@ class EnginePool:
         """Requests may be unfinished. They go on under the new weights."""
         self._spread(self._publisher.publish(self._model, version, base=self._weights.parcels[0]))
 
-    def score(self, teacher: Path, sequences: Sequence[list[int]], temperature: float) -> list[list[float]]:
+    def score(self, teacher: Path, segments: Sequence[Segment], temperature: float) -> list[list[float]]:
         """As `EngineServer.score`. Another thread may be using the pool."""
         torch.cuda.empty_cache()
         if self.spec.config.separate:
@@ -119,7 +120,7 @@ class EnginePool:
             order = [self.team.rank * len(self._links) // self.team.size]
         for number in islice(cycle(order), _MOST_DEATHS):
             try:
-                return self._links[number].server.score(self._weights, teacher, sequences, temperature)
+                return self._links[number].server.score(self._weights, teacher, segments, temperature)
             except EngineDied as error:
                 failure = error
         raise Outage(f"The engines keep failing to score with {teacher}. {failure}")

@@ -15,6 +15,7 @@ from k3rl.engine.remote.weights import Parcel, Shelf, Weights
 from k3rl.engine.vllm.backend import VllmBackend
 from k3rl.errors import InputError, RunError
 from k3rl.model.locate import adapter_base
+from k3rl.trajectory import Segment
 
 _log = logging.getLogger(__name__)
 _CLIENTS = 2**16  # the backend knows a request as key * _CLIENTS + client
@@ -85,7 +86,7 @@ class EngineServer:
     def sleep(self) -> None:
         self._call(self._sleep)
 
-    def score(self, weights: Weights, teacher: Path, sequences: Sequence[list[int]], at: float) -> list[list[float]]:
+    def score(self, weights: Weights, teacher: Path, segments: Sequence[Segment], at: float) -> list[list[float]]:
         """Log-probabilities at temperature `at`, by a whole model or an adapter over the base of `weights`."""
 
         def work() -> list[list[float]]:
@@ -99,7 +100,7 @@ class EngineServer:
                     backend.load_folder(teacher)
                 backend.weights_changed(-1)
                 self._held, self._live = [teacher], None
-            scores = backend.score(sequences, at, adapter)
+            scores = backend.score(segments, at, adapter)
             if asleep:
                 self._sleep()
             return scores

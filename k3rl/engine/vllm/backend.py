@@ -6,6 +6,7 @@ import signal
 import subprocess
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,10 @@ from k3rl.engine.remote.backend import EngineDied, Spec, write_adapter
 from k3rl.engine.vllm import launch
 from k3rl.engine.vllm.inside import k3rl_engine
 from k3rl.errors import InputError
+from k3rl.images import Image
+from k3rl.model.k3.vision import patches
 from k3rl.model.shards import Shards
+from k3rl.trajectory import Segment
 from k3rl_sandbox.scratch import Scratch
 
 _FINISHES = {"stop": Finish.STOP, "length": Finish.LENGTH, "abort": Finish.ABORTED}
@@ -72,7 +76,8 @@ class VllmBackend:
     def step(self) -> list[Completion]:
         new, self._new = self._new, []
         self._unfinished += len(new)
-        return self._completions(self._call("step", [(r.key, list(r.tokens), _sampling(r)) for r in new]))
+        calls = [(r.key, prompt, _sampling(r)) for r, prompt in zip(new, prompts(self._spec, new))]
+        return self._completions(self._call("step", calls))
 
     def abort(self) -> list[Completion]:
         new, self._new = self._new, []
@@ -117,8 +122,8 @@ class VllmBackend:
         write_adapter(self._scratch.path, settings, factors)
         self._call("load_adapter", str(self._scratch.path))
 
-    def score(self, sequences: Sequence[list[int]], temperature: float, adapter: Path | None) -> list[list[float]]:
-        return self._call("score", list(sequences), temperature, adapter and str(adapter))
+    def score(self, segments: Sequence[Segment], temperature: float, adapter: Path | None) -> list[list[float]]:
+        return self._call("score", prompts(self._spec, segments), temperature, adapter and str(adapter))
 
     def close(self) -> None:
         with suppress(ProcessLookupError):
@@ -126,6 +131,26 @@ class VllmBackend:
         with suppress(BrokenPipeError), self._process:  # closes the pipes, and waits
             pass
         self._scratch.remove()
+
+
+def prompts(spec: Spec, sequences: Sequence[Request | Segment]) -> list[k3rl_engine.Prompt]:
+    """vLLM overwrites the embeddings in an image's place, so any token can stand there."""
+
+    @cache  # pickle then sends it once
+    def cut(image: Image) -> tuple[Any, ...]:
+        assert spec.k3 and spec.k3.vision
+        if len(image.frames) > 1:
+            raise InputError("vLLM's K3 reads images, but no video. Set engine.backend=builtin.")
+        pixels, (grid,) = patches(image, spec.k3.vision)
+        return image.digest, bytearray(pixels.numpy().tobytes()), grid
+
+    def prompt(tokens: Sequence[int], images: Sequence[Image]) -> k3rl_engine.Prompt:
+        if not (starts := {image.first_token: image for image in images}):
+            return list(tokens), []
+        found = [(offset, *cut(starts[token])) for offset, token in enumerate(tokens) if token in starts]
+        return [max(token, 0) for token in tokens], found
+
+    return [prompt(sequence.tokens, sequence.images) for sequence in sequences]
 
 
 def _sampling(request: Request) -> dict[str, Any]:

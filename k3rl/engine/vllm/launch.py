@@ -10,10 +10,17 @@ from k3rl.engine.config import EngineConfig
 from k3rl.engine.remote.backend import Spec
 from k3rl.errors import InputError
 from k3rl.files import read_json
+from k3rl.images import MAX_SIDE
 from k3rl.model.k3.config import QUANTIZATION
 
 _LORA_RANKS = 8, 16, 32, 64, 128, 256, 320, 512
 _RELEASE = "0.32"
+_VISION = {
+    "worker_extension_cls": "k3rl_vision.Extension",
+    "mm_device_do_normalize": False,  # the patches come normalised
+    "mm_processor_cache_gb": 0,  # and with every request
+    "mm_processor_kwargs": {"max_side": MAX_SIDE},
+}
 #: Prints the version without importing vLLM, which takes many seconds.
 _VERSION = """
 import importlib.util, runpy
@@ -89,7 +96,7 @@ def _lora_arguments(adapter: dict[str, Any]) -> dict[str, Any]:
 
 
 def _k3_arguments(spec: Spec) -> dict[str, Any]:
-    assert spec.folder
+    assert spec.folder and spec.k3
     if spec.device == "cpu":
         raise InputError("vLLM runs K3 only on GPUs. Set engine.backend=builtin, or placement.device=cuda.")
     own = spec.config.vllm
@@ -98,8 +105,8 @@ def _k3_arguments(spec: Spec) -> dict[str, Any]:
             "On Blackwell, vLLM's K3 cannot sleep with this engine.vllm.tensor_parallel alone. "
             "Set engine.vllm.expert_parallel=true, or engine.separate=true."
         )
-    settings = {
-        "language_model_only": True,
+    settings: dict[str, Any] = {
+        **(_VISION if spec.k3.vision else {"language_model_only": True}),
         "load_format": "dummy",  # every weight comes from the trainer
         "enable_return_routed_experts": spec.config.routing_replay,
     }

@@ -24,5 +24,6 @@ class VllmTeachers:
         return scores
 
     def _score(self, name: str, segments: Sequence[Segment], temperature: float) -> list[Tensor]:
-        scores = self._pool.score(self._folders[name], [segment.tokens for segment in segments], temperature)
+        bare = [Segment(segment.tokens, images=segment.images) for segment in segments]  # less to send
+        scores = self._pool.score(self._folders[name], bare, temperature)
         return [torch.tensor(row)[torch.tensor(segment.loss_mask[1:])] for segment, row in zip(segments, scores)]

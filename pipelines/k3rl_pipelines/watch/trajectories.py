@@ -38,7 +38,7 @@ class Query(BaseModel):
     job: str = ""
     step: int | None = None
     outcome: str = ""  # passed, failed, or an ending
-    having: Literal["", "calls", "pauses"] = ""
+    having: Literal["", "calls", "pauses", "images"] = ""
     decision: Literal["", "accepted", "rejected", "undecided"] = ""
     text: str = ""
     order: Literal["newest", "oldest", "best", "worst", "longest"] = "newest"
@@ -48,7 +48,7 @@ class Query(BaseModel):
         verdict = "" if "success" not in row else "passed" if row["success"] else "failed"
         return (
             self.outcome in ("", verdict, row["ending"])
-            and (not self.having or row[self.having] > 0)
+            and (not self.having or row.get(self.having, 0) > 0)
             and self.decision in ("", row["decision"])
             and self.text.casefold() in " ".join([row["prompt"], row["answer"], row["task"], *row["tools"]]).casefold()
         )

@@ -134,7 +134,7 @@ def test_turns_that_are_only_context_are_not_trained(tmp_path):
         ([HI, 7], "message 2: .*must be an object"),
         ([HI, said("robot", "x")], "message 2: its role is 'robot'"),
         ([{"role": "user", "text": "x"}], "message 1: 'content' is missing"),
-        ([said("user", [{"type": "image_url"}])], "type 'image_url'"),
+        ([said("user", [{"type": "input_audio"}])], "type 'input_audio'"),
         ([HI, said("assistant", "", tool_calls=[call("a", "f", "{")])], "'arguments' is not valid JSON"),
         ([HI, said("assistant", "", tool_calls=[call("a", "f", {})]), said("tool", "", tool_call_id="b")], "call 'b'"),
         ([HI, ANSWER, HI, ANSWER | {"weight": 0}], "message 4: it has a weight of 0"),

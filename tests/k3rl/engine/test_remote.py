@@ -11,6 +11,7 @@ import torch
 
 from generating import as_segment, finish, gap, generate
 from k3rl import InputError
+from k3rl.chat import Conversation, Message
 from k3rl.engine import BuiltinEngine, EngineConfig, Finish, Request
 from k3rl.engine.remote import weights
 from k3rl.engine.remote.backend import Spec
@@ -19,7 +20,8 @@ from k3rl.engine.remote.server import EngineServer
 from k3rl.errors import Outage
 from k3rl.model import lora
 from k3rl.team import SOLO, Team
-from support import small_model
+from pictured import SEEING
+from support import SMALL_VISION, noise, small_model
 
 CONFIG = EngineConfig(separate=True, replicas=3, cache_gib=0.01, routing_replay=True)
 REQUESTS = [Request(n, range(n, n + 9), 5, seed=n) for n in range(9)]
@@ -193,3 +195,19 @@ def test_clients_with_the_same_keys_are_kept_apart():
     assert completion.finish is Finish.LENGTH
     assert [completion.tokens] == tokens(generate(BuiltinEngine(model, CONFIG), [request]))
     first.close()
+
+
+def test_images_and_the_towers_new_weights_reach_a_separate_engine(opened):
+    pool, images = (
+        opened(model := small_model(vocab_size=264, vision=SMALL_VISION), EngineConfig(separate=True, cache_gib=0.01)),
+        map(noise, range(2)),
+    )
+    prompts = {image: SEEING.prompt(Conversation([Message("user", images=[image])])) for image in images}
+    requests = [Request(n, tokens, 4, images=[image]) for n, (image, tokens) in enumerate(prompts.items())]
+    before = [as_segment(*pair) for pair in zip(requests, generate(pool, requests))]
+    assert gap(model, before) < 1e-4 and before[0].logprobs != before[1].logprobs
+    nudge(model.vision_tower)
+    pool.weights_changed(1)
+    assert (
+        gap(model, [as_segment(*pair) for pair in zip(requests, generate(pool, requests))]) < 1e-4 < gap(model, before)
+    )

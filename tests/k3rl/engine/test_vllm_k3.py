@@ -1,6 +1,7 @@
 """K3 in vLLM needs a GPU. Its loader and its parsers do not, so they check what k3rl writes."""
 
 import json
+import pickle
 import random
 import subprocess
 from dataclasses import replace
@@ -16,10 +17,16 @@ from k3rl.chat.store import train_chat
 from k3rl.engine import EngineConfig
 from k3rl.engine.remote.backend import Spec
 from k3rl.engine.vllm import launch
-from support import small_model
+from k3rl.engine.vllm.backend import prompts
+from k3rl.images import Sight
+from k3rl.model.k3.vision import patches
+from k3rl.trajectory import Segment
+from support import assert_close, noise, small_model
 
 TOOLS = [{"type": "function", "function": {"name": name}} for name in ("weather", 'a&"b')]
 VALUES = ["Oslo", "", " two\nlines ", "7", '<é> & "', 7, -0.5, True, None, [1, "x"], {"k": {"j": None}}]
+IMAGES = [noise(0, 70, 40), noise(1, 28, 30)]
+TOKENS = [1, *Sight(28, 4).tokens(IMAGES[1]), 2, 3, *Sight(28, 4).tokens(IMAGES[0]), 4]
 
 
 def replies():
@@ -51,13 +58,16 @@ def probed(shared, tmp_path_factory):
     specs, chat = list(map(spec_of, models)), load_chat(folder / "own")
     on_a_cpu = {"enable_sleep_mode": False, "enforce_eager": True, "enable_prefix_caching": False}
     work = {
+        "prompt": prompts(specs[0], [Segment(TOKENS, images=IMAGES)])[0],
+        "files": [image.frames[0] for image in IMAGES],
         "load": [launch.arguments(spec) | on_a_cpu for spec in specs],
         "tokenizer": own.side_files["tokenizer.json"].decode(),
         "tools": TOOLS,
         "replies": [chat.reply(message)[:-1] for message in replies()],
     }
-    (folder / "work.json").write_text(json.dumps(work))
+    (folder / "work").write_bytes(pickle.dumps(work))
     environment = launch.environment(replace(specs[0], config=EngineConfig(vllm={"python": python})))
+    environment["NUMBA_DISABLE_JIT"] = "1"  # compiling takes longer than two small images
     subprocess.run([python, Path(__file__).with_name("vllm_probe.py"), folder], env=environment, check=True)
     return models, json.loads((folder / "results.json").read_text())
 
@@ -68,6 +78,25 @@ def test_vllms_loader_finds_a_place_for_every_exported_tensor_and_lacks_none(pro
         assert loaded["quantization"] == "mxfp4" and loaded["unloaded"] == []
         magnitude = sum(x.double().abs().sum().item() for _, x in model.stored_tensors())
         assert loaded["magnitude"] == pytest.approx(magnitude, abs=0.5)  # it rounds some small tensors to BF16
+
+
+def test_vllm_takes_k3rls_images_at_their_places_and_its_tower_gives_the_trainers_features(probed):
+    (model, _), seen = probed[0], probed[1]["loaded"][0]["vision"]
+    assert seen["places"] == [[1, 2, IMAGES[1].digest], [5, 6, IMAGES[0].digest]]
+    assert seen["largest"] >= 256  # the context
+    cut = [patches(image, model.config.vision) for image in IMAGES[::-1]]
+    features = model.encode_images(torch.cat([x for x, _ in cut]), torch.tensor([grid for _, (grid,) in cut]))
+    assert_close(torch.tensor(seen["features"]), features, 0.03)  # BF16
+    with pytest.raises(InputError, match="no video"):
+        prompts(spec_of(model), [Segment([(video := noise(0, frames=2)).first_token], images=[video])])
+
+
+def test_k3rl_cuts_and_normalises_images_as_vllms_processor_does(probed):
+    (model, _), results = probed
+    for image, (pixels, grids) in zip(IMAGES, results["processed"], strict=True):
+        ours, (grid,) = patches(image, model.config.vision)
+        assert_close(ours, torch.tensor(pixels), 1e-6)
+        assert [list(grid)] == grids
 
 
 def test_vllms_parsers_read_k3rls_replies(probed):

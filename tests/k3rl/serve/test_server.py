@@ -1,3 +1,5 @@
+import base64
+import io
 import json
 import socket
 import threading
@@ -7,15 +9,18 @@ from contextlib import contextmanager
 
 import httpx
 import openai
+import PIL.Image
 import pytest
 import torch
 
 from k3rl.chat import Conversation, Message, ToolCall, load_chat
 from k3rl.engine import BuiltinEngine, Completion, EngineConfig, Finish
+from k3rl.model.layout import Packed
 from k3rl.model.store import load_model
 from k3rl.serve.server import Server
+from pictured import SEEING, as_pil, url_part
 from scripted import CHAT
-from support import small_model
+from support import SMALL_VISION, noise, small_model
 
 HELLO = [{"role": "user", "content": "Hello"}]
 TOOLS = [{"type": "function", "function": {"name": name, "parameters": {}}} for name in ("read", "list")]
@@ -284,3 +289,38 @@ def test_a_hugging_face_model_answers_as_transformers_does_and_makes_a_forced_ca
         assert gist(both(client, temperature=0, max_tokens=8))[0][0] == chat.decode(expected.tolist()).strip()
         reply = ask(client, messages=question, tools=[tool], tool_choice="required", temperature=0, max_tokens=80)
     assert [call.function.name for call in reply.choices[0].message.tool_calls] == ["weather"]
+
+
+def test_images_come_only_as_data_and_reach_the_model_and_its_cache(client, tmp_path):
+    def about(*parts):
+        return {"messages": [{"role": "user", "content": list(parts)}], "max_tokens": 1, "temperature": 0}
+
+    with pytest.raises(openai.BadRequestError, match="reads only text"):
+        ask(client, **about(url_part(noise(0))))
+    as_pil(noise(0)).save(tmp_path / "a.png")
+    model, video = small_model(vocab_size=264, vision=SMALL_VISION), noise(0, 24, 24, frames=2)
+    with serving(BuiltinEngine(model, EngineConfig(cache_gib=0.01)), SEEING) as seeing:
+        cached = []
+        for image in noise(0, 24, 24), noise(1, 24, 24), noise(1, 24, 24), video:
+            message = Message.of("user", "Is ", image, " grey?")
+            reply = ask(seeing, **about(*message.to_json()["content"]), logprobs=True)
+            tokens = SEEING.prompt(Conversation([message]))
+            (layout := Packed([len(tokens)], model.device)).images = [image]
+            best = (model.features(torch.tensor(tokens), layout)[-1] @ model.head.T).log_softmax(0).max()
+            assert reply.choices[0].logprobs.content[0].logprob == pytest.approx(best.item(), abs=1e-4)
+            cached.append(reply.usage.prompt_tokens_details.cached_tokens)
+        assert cached[1] < tokens.index(image.first_token) < cached[2]
+
+        wide = io.BytesIO()
+        PIL.Image.new("1", (3585, 1)).save(wide, "PNG")
+        for url, words in [
+            (str(tmp_path / "a.png"), "no image file is read"),
+            ((tmp_path / "a.png").as_uri(), "no image file is read"),
+            (f"{seeing.base_url}a.png", "fetches no URL"),
+            (video.urls[0][:200], "damaged"),
+            (f"data:image/png;base64,{base64.b64encode(wide.getvalue()).decode()}", "3585x1"),
+        ]:
+            with pytest.raises(openai.BadRequestError, match=f"messages.0.content.0: .*{words}"):
+                ask(seeing, **about({"type": "image_url", "image_url": {"url": url}}))
+        with pytest.raises(openai.BadRequestError, match="the context holds"):  # over 1 MiB, but no 413
+            ask(seeing, **about(url_part(noise(0, 600, 600))) | {"max_tokens": 10**7})

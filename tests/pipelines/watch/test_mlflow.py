@@ -9,6 +9,7 @@ from k3rl import tracking
 from k3rl.tracking import Point, Tracker, TrackingConfig
 from k3rl_pipelines.monitor import Monitor
 from k3rl_pipelines.stages import Job
+from support import noise
 from watched import add_steps, episode, finish, keep, new_run
 
 EXPERT, SECRET = "rl/agent/low", "sk-0123456789"
@@ -23,7 +24,7 @@ def test_traces_and_lineage_reach_the_store_once_and_without_secrets(tmp_path, m
         add_steps(run, job, [{"truncated": 1.0}] * 4)
         finish(run, job)
     for step in range(1, 5):
-        keep(run, EXPERT, step, [episode(f"it is {SECRET}", call="env")])
+        keep(run, EXPERT, step, [episode(f"it is {SECRET}", call="env", images=[noise(0), noise(1, 300, 300)])])
     for _ in range(2):  # the second is a process that finds no sign of the first's delivery
         tracker = Tracker(run.path, TrackingConfig(traces=2), {})
         Monitor(run, tracker, Console(file=io.StringIO()), lambda job: parents[job.name]).catch_up(map(Job, parents))
@@ -39,7 +40,9 @@ def test_traces_and_lineage_reach_the_store_once_and_without_secrets(tmp_path, m
     assert sorted(trace.info.tags["step"] for trace in traces) == ["2", "4"]
     spans = traces[0].data.spans
     assert [span.span_type for span in spans] == ["AGENT", "CHAT_MODEL", "TOOL", "CHAT_MODEL"]
-    assert spans[2].outputs == "result of env" and spans[3].outputs["choices"][0]["message"]["content"] == "it is ***"
+    assert [part["text"][:13] for part in spans[2].outputs] == ["result of env", "[an image of "]
+    assert spans[1].inputs["messages"][0]["content"][0]["image_url"]["url"] == noise(0).urls[0]
+    assert spans[3].outputs["choices"][0]["message"]["content"] == "it is ***"
     assert not any(SECRET.encode() in file.read_bytes() for file in tmp_path.glob("store.db*"))
     assert "rollout.max_tokens" in runs[EXPERT].data.tags["warning.truncation"]
 

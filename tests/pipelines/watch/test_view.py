@@ -17,7 +17,8 @@ from k3rl.chat import render
 from k3rl.data.conversations import read_conversations
 from k3rl.rollout import Ending
 from k3rl_pipelines.watch.activity import Activity
-from scripted import CHAT
+from pictured import SEEING
+from support import noise
 from watched import HOSTILE, add_steps, episode, finish, keep, new_run
 
 EXPERT = "rl/agent/low"
@@ -106,7 +107,7 @@ def test_accepted_episodes_are_sft_data_with_the_tokens_that_were_played(run, ht
     keep(run, EXPERT, 1, [episode("new")])
     assert "done again" in http.post("/api/decision", json=decision(rows[0], "rejected")).json()["error"]
     assert http.post("/api/decision", json=decision(found(http)[0], "rejected")).is_success
-    taught = [render(CHAT, conversation) for conversation in read_conversations(run.path / "review/accepted.jsonl")]
+    taught = [render(SEEING, conversation) for conversation in read_conversations(run.path / "review/accepted.jsonl")]
     wanted = [GROUP[n].trajectory.current for n in (0, 2)]
     assert sorted((s.tokens, s.loss_mask) for s in taught) == sorted((s.tokens, s.loss_mask) for s in wanted)
     assert http.get("/accepted.jsonl").content == (run.path / "review/accepted.jsonl").read_bytes()
@@ -196,3 +197,20 @@ def test_a_reviewer_reads_model_text_as_text_and_decides(run, url, page):
     page.type("input[name=text]", "zzz")
     page.wait(".empty strong", ["Nothing matches"])
     assert page.value("performance.getEntriesByType('resource').every(e => e.name.startsWith(location.origin))")
+
+
+def test_images_are_kept_once_shown_in_their_places_and_accepted_for_sft(run, url, page):
+    images = noise(0), noise(1, 400, 20), noise(2, 8, 6, frames=2)
+    keep(run, EXPERT, 1, [episode("plain")], group := [episode(a, call="crop", images=images) for a in ("red", "blue")])
+    assert samples.step_file(run.samples(EXPERT), 1).read_text().count(images[1].urls[0]) == 1
+    page.go(f"{url}/#trajectories")
+    page.wait(".entry", lambda texts: len(texts) == 3)
+    page.choose("select[name=having]", "images")
+    page.wait(".entry .preview", ["red", "blue"])
+    page.wait(".message.user figcaption", ["8 \u00d7 8"])  # written once the browser has decoded it
+    page.wait(".message.tool figcaption", ["400 \u00d7 20", "8 \u00d7 6", "8 \u00d7 6"])
+    assert "image 8x8<|media_content|><|media_pad|><|media_end|>" in page.see(".tokens")[0]
+    page.click("button.accepted")
+    page.wait(".entry .badge.accepted")
+    (taught,) = (render(SEEING, row) for row in read_conversations(run.path / "review/accepted.jsonl"))
+    assert (taught.tokens, taught.images) == (group[0].trajectory.current.tokens, list(images))

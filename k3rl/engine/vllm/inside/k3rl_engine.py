@@ -1,5 +1,6 @@
 """Runs vLLM for the parent process. Pickled calls come on stdin, and their results go to stdout."""
 
+import importlib
 import os
 import pickle
 import queue
@@ -10,6 +11,7 @@ from itertools import count
 from typing import Any, BinaryIO
 
 Ended = tuple[int, list[int], list[float], str, list[bytes], int]  # a completion's fields, less its versions
+Prompt = tuple[list[int], list[Any]]  # tokens, and images as `k3rl_vision.engine_input` takes them
 
 
 class Engine:
@@ -17,6 +19,7 @@ class Engine:
         """Returns the kernels of MXFP4 experts, if there are any."""
         import vllm
 
+        self._extension = importlib.import_module(arguments["worker_extension_cls"].partition(".")[0])
         self._engine = vllm.LLMEngine.from_engine_args(vllm.EngineArgs(**arguments))
         self._routed_layers, self._adapter_ids = routed_layers, count(1)
         self._adapter: Any = None
@@ -24,11 +27,12 @@ class Engine:
         self._dormant: set[str] = set()
         return self._engine.collective_rpc("expert_kernels")[0]
 
-    def _add(self, name: int, tokens: list[int], adapter: Any, **options: Any) -> None:
+    def _add(self, name: int, prompt: Prompt, adapter: Any, **options: Any) -> None:
         from vllm.sampling_params import RequestOutputKind, SamplingParams
 
         params = SamplingParams(ignore_eos=True, detokenize=False, output_kind=RequestOutputKind.FINAL_ONLY, **options)
-        self._engine.add_request(str(name), {"prompt_token_ids": tokens}, params, lora_request=adapter)
+        given = self._extension.engine_input(*prompt) if prompt[1] else {"prompt_token_ids": prompt[0]}
+        self._engine.add_request(str(name), given, params, lora_request=adapter)
 
     def _ended(self, output: Any) -> Ended:
         one = output.outputs[0]
@@ -39,12 +43,12 @@ class Engine:
         rest = one.finish_reason, [route.tobytes() for route in routes], output.num_cached_tokens or 0
         return int(output.request_id), list(one.token_ids), logprobs, *rest
 
-    def step(self, requests: list[tuple[int, list[int], dict[str, Any]]]) -> list[Ended]:
-        for key, tokens, options in requests:
+    def step(self, requests: list[tuple[int, Prompt, dict[str, Any]]]) -> list[Ended]:
+        for key, prompt, options in requests:
             if not self._engine.vllm_config.use_v2_model_runner:
                 # This runner counts draws from the request's start, so a next turn would repeat the last one's.
-                options["seed"] = hash((options["seed"], len(tokens)))
-            self._add(key, tokens, self._adapter, logprobs=0, **options)
+                options["seed"] = hash((options["seed"], len(prompt[0])))
+            self._add(key, prompt, self._adapter, logprobs=0, **options)
         return [self._ended(output) for output in self._engine.step()]
 
     def abort(self) -> list[Ended]:
@@ -56,17 +60,17 @@ class Engine:
         self._engine.abort_request(list(states), internal=True)
         return [self._ended(output) for output in outputs]
 
-    def score(self, sequences: list[list[int]], temperature: float, adapter: str | None) -> list[list[float]]:
+    def score(self, prompts: list[Prompt], temperature: float, adapter: str | None) -> list[list[float]]:
         if adapter and adapter not in self._teachers:
             self._teachers[adapter] = self._request_for(adapter)
         self._engine.collective_rpc("divide_logits", args=(temperature,))
-        for number, tokens in enumerate(sequences):
-            self._add(number, tokens, self._teachers[adapter] if adapter else None, max_tokens=1, prompt_logprobs=0)
+        for number, prompt in enumerate(prompts):
+            self._add(number, prompt, self._teachers[adapter] if adapter else None, max_tokens=1, prompt_logprobs=0)
         tops: dict[int, Any] = {}
         while self._engine.has_unfinished_requests():
             tops |= {int(output.request_id): output.prompt_logprobs for output in self._engine.step()}
         self._engine.collective_rpc("divide_logits", args=(1,))
-        return [[tops[n][at][tokens[at]].logprob for at in range(1, len(tokens))] for n, tokens in enumerate(sequences)]
+        return [[tops[n][at][ids[at]].logprob for at in range(1, len(ids))] for n, (ids, _) in enumerate(prompts)]
 
     def _request_for(self, adapter: str) -> Any:
         from vllm.lora.request import LoRARequest
@@ -105,6 +109,7 @@ class Engine:
         self._wake("weights")
         self._wake("kv_cache")
         self._engine.wake_up(["scheduling"])
+        self._engine.reset_encoder_cache()  # what the last tower made of images
         if not self._engine.reset_prefix_cache():
             raise RuntimeError("vLLM kept its prefix cache.")
 

@@ -3,6 +3,7 @@
 import { addTip, badge, count, h, number, signed } from "./dom.js";
 
 const FULL_COLOUR = 2; // nats of teacher reward
+const LEAST_SHOWN = 192; // pixels
 
 export function outcome(row) {
   if (row.ending !== "answered" || !("success" in row)) return badge(row.ending);
@@ -17,6 +18,24 @@ function toolCall({ function: call }) {
   return h("div", { class: "call" }, h("b", {}, call.name), h("dl", {}, Object.entries(call.arguments).map(argument)));
 }
 
+/** A small image is enlarged by a whole factor, so that its pixels stay sharp. A click lets a large one fill the pane. */
+function picture(src) {
+  const caption = h("figcaption");
+  const load = ({ target: image }) => {
+    const [width, height] = [image.naturalWidth, image.naturalHeight];
+    const factor = Math.max(1, Math.floor(LEAST_SHOWN / Math.max(width, height)));
+    Object.assign(image, { width: width * factor, className: factor > 1 ? "enlarged" : "" });
+    caption.textContent = `${width} × ${height}`;
+  };
+  const click = ({ currentTarget }) => currentTarget.classList.toggle("whole");
+  return h("figure", { click }, h("img", { src, load, alt: "An image that the model saw" }), caption);
+}
+
+function contentPart(part) {
+  if (part.type === "text") return h("pre", {}, part.text);
+  return h("div", { class: "pictures" }, (part.video ?? [part.image_url.url]).map(picture));
+}
+
 function message({ role, name, content, reasoning_content: thinking, tool_calls: calls = [] }) {
   return h(
     "div",
@@ -26,7 +45,7 @@ function message({ role, name, content, reasoning_content: thinking, tool_calls:
       "div",
       {},
       thinking && h("pre", { class: "thinking" }, thinking),
-      content && h("pre", {}, content),
+      Array.isArray(content) ? content.map(contentPart) : content && h("pre", {}, content),
       calls.map(toolCall),
     ),
   );

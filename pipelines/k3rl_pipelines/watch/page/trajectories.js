@@ -7,7 +7,7 @@ const words = (...all) => all.map((word) => [word, word]);
 const ANY = ["", "any"];
 const CHOICES = {
   outcome: ["Outcome", ANY, ...words("passed", "failed", "answered", "truncated", "malformed", "died")],
-  having: ["With", ["", "anything"], ["calls", "tool calls"], ["pauses", "pauses"]],
+  having: ["With", ["", "anything"], ["calls", "tool calls"], ...words("pauses", "images")],
   decision: ["Review", ANY, ...words("undecided", "accepted", "rejected")],
   order: ["Order", ...words("newest", "oldest", "best", "worst", "longest")],
 };
@@ -20,6 +20,7 @@ function entry(row, isChosen, click) {
     row.advantage && `advantage ${signed(row.advantage)}`,
     count(row.tokens, "token"),
     row.calls && count(row.calls, "call"),
+    row.images && count(row.images, "image"),
     row.pauses && count(row.pauses, "pause"),
   ];
   return h(
