@@ -19,8 +19,10 @@ class Problem(NamedTuple):
     shown: tuple[Message, ...] = ()  # with images: all the messages, whole
 
     def messages(self) -> list[Message]:
-        texts = (*self.context, ("user", self.question))
-        return list(self.shown) or [Message(role, text) for role, text in texts]
+        return list(self.shown) or [
+            *(Message(role, text) for role, text in self.context),
+            Message("user", self.question),
+        ]
 
 
 def _tidy(text: str) -> str:

@@ -59,6 +59,10 @@ class EnginePool:
         self._model = model
         self._spread(self._publisher.publish(model, 0))
 
+    def detach(self) -> None:
+        """Let go of the model, so that the next one need not be loaded beside it."""
+        vars(self).pop("_model", None)
+
     @property
     def busy(self) -> bool:
         return bool(self._unsent) or any(link.sent for link in self._links)

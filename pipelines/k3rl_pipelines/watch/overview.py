@@ -73,7 +73,9 @@ def _history(path: Path, job: str, _: tuple[int, int]) -> History:
 
 
 def headline(row: Row) -> str:
-    names: list[str] = [name for name in ("success", "reverse_kl", "mean_tokens") if name in row] or ["loss"]
+    names: list[str] = [name for name in ("success", "reverse_kl", "mean_tokens", "acceptance") if name in row] or [
+        "loss"
+    ]
     return "  ".join(f"{name.removeprefix('mean_')} {row[name]:.3g}" for name in names if name in row)
 
 

@@ -3,11 +3,12 @@
 import { chart, colour, legend } from "./chart.js";
 import { ask, card, draw, empty, field, h, number, percent } from "./dom.js";
 
-const POLICY = ["mean_tokens", "entropy", "truncated", "sampler_kl"];
+const POLICY = ["mean_tokens", "entropy", "truncated", "sampler_kl", "length"];
 const STAGES = {
   sft: { title: "Supervised fine-tuning", usual: ["loss", "grad_norm", "lr"] },
   rl: { title: "RL experts", usual: ["success", "reward", ...POLICY, "equal_groups", "over_budget", "paused"] },
   distill: { title: "Distillation", usual: ["reverse_kl", ...POLICY, "grad_norm"] },
+  draft: { title: "Draft model", usual: ["loss", "acceptance", "grad_norm"] },
 };
 const TITLES = {
   loss: "Loss",
@@ -25,8 +26,10 @@ const TITLES = {
   "eval/success": "Held-out success",
   "eval/loss": "Held-out loss",
   reverse_kl: "Reverse KL from the teachers",
+  acceptance: "Acceptance rate",
+  length: "Curriculum length, tokens",
 };
-const SHARES = /success|^(truncated|malformed|died|equal_groups|over_budget|clipped|idle_experts)$/;
+const SHARES = /success|^(truncated|malformed|died|equal_groups|over_budget|clipped|acceptance|idle_experts)$/;
 
 function stage(name, jobs, all, { smoothing, every }) {
   const own = jobs.filter((job) => job.name.split("/")[0] === name && all[job.name]);
