@@ -5,6 +5,9 @@ from pathlib import Path
 import pytest
 import torch
 
+from k3rl.engine import EngineConfig
+from k3rl.model.draft_store import save_draft
+from k3rl.model.k3.draft import Draft
 from k3rl.train import scoring
 from k3rl.trajectory import Segment
 
@@ -13,6 +16,12 @@ def vllm_python():
     if not (python := Path(__file__).parents[1] / ".venv-vllm/bin/python").exists():
         pytest.skip("scripts/setup-vllm has not been run")
     return str(python)
+
+
+def with_draft(model, folder, **settings):
+    """An engine's settings, with an untrained draft in which every tap counts."""
+    save_draft(Draft.new(model, None, 0).randomize(1), model, folder / "draft")
+    return EngineConfig(draft_path=folder / "draft", **settings)
 
 
 def finish(engine):

@@ -1,9 +1,10 @@
 """The built-in engine: continuous batching over the trainer's own model and a paged cache."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import cached_property
-from itertools import count
+from itertools import count, repeat
 
 import torch
 from torch import Tensor
@@ -12,14 +13,15 @@ from k3rl.engine.admission import Queue
 from k3rl.engine.cache import Cache, Row
 from k3rl.engine.config import EngineConfig
 from k3rl.engine.interface import Completion, Finish, Request
-from k3rl.engine.layouts import Decoding, Prefill
+from k3rl.engine.layouts import Decoding, Prefill, Verifying
 from k3rl.engine.pages import PAGE, CacheShape, Capacity
 from k3rl.engine.sampling import sample, uniforms
+from k3rl.engine.speculation import Drafter
 from k3rl.errors import InputError
 from k3rl.images import Image
 from k3rl.model.adapters import Adapters
 from k3rl.model.base import LanguageModel
-from k3rl.model.layout import Layout, Memory
+from k3rl.model.layout import Memory
 
 
 class BuiltinEngine:
@@ -28,6 +30,9 @@ class BuiltinEngine:
     def __init__(self, model: LanguageModel, config: EngineConfig) -> None:
         self._model, self._config, self._version = model, config, 0
         self._adapters, self._shape = Adapters(model), CacheShape.of(model, config.routing_replay)
+        self.drafter = Drafter(model, config.draft_path, config.draft_tokens) if config.draft_path else None
+        self._shape = self.drafter.extend(self._shape) if self.drafter else self._shape
+        self._width = 1 + config.draft_tokens * bool(self.drafter)  # of each row's tokens in a decoding step
         self._capacity = Capacity.within(config.cache_gib, self._shape, config.max_sequences)
         self._rows: dict[int, Row] = {}  # all that are unfinished, by key
         self._waiting, self._arrivals = Queue(config.shares, self._capacity), count()
@@ -35,8 +40,8 @@ class BuiltinEngine:
         self._decoding: list[Row] = []  # in the order of their states
         self._steps_waited, self._overfull = 0, False
         self._encoded: dict[Image, Tensor] = {}  # kept while a prompt that has the image is being read
-        #: The most tokens of one sequence. One page is kept for the copy of a shared one.
-        self.longest = min(model.context_length, PAGE * (self._capacity.pages - 1))
+        #: The most tokens of one sequence. Room is kept for the copy of a shared page, and for drafted tokens.
+        self.longest = min(model.context_length, PAGE * (self._capacity.pages - 1) - (self._width - 1))
 
     @cached_property
     def _cache(self) -> Cache:
@@ -122,13 +127,16 @@ class BuiltinEngine:
             else:
                 self._seat(row)
 
-    def _features(self, rows: Sequence[Row], lengths: Sequence[int], layout: Layout) -> Tensor:
-        tokens = [token for row, n in zip(rows, lengths) for token in row.tokens[row.length : row.length + n]]
-        with self._adapters.mixed([row.request.adapter for row in rows], lengths):
-            features = self._model.features(torch.tensor(tokens, device=self._model.device), layout)
-        for row, n in zip(rows, lengths):
-            row.length += n
-        return features
+    def _features(
+        self, rows: Sequence[Row], lengths: Sequence[int], layout: Prefill | Decoding, tokens: Tensor | None = None
+    ) -> Tensor:
+        """Of `tokens`, which by default are so many of each row's that are not in the cache."""
+        if tokens is None:
+            unread = [token for row, n in zip(rows, lengths) for token in row.tokens[row.length : row.length + n]]
+            tokens = torch.tensor(unread, device=self._model.device)
+        drafting = self.drafter.following(layout) if self.drafter else nullcontext()
+        with self._adapters.mixed([row.request.adapter for row in rows], lengths), drafting:
+            return self._model.features(tokens, layout)
 
     def _prefill(self) -> None:
         """Read `prefill_tokens` of the prompts. Each one's last token is left to the decoding step."""
@@ -143,7 +151,7 @@ class BuiltinEngine:
         layout.images, layout.encoded = [image for row in rows for image in row.request.images], self._encoded
         self._features(rows, lengths, layout)
         for row, memory in zip(rows, layout.memories):
-            row.states = memory.states
+            row.length, row.states = memory.length, memory.states
             if row.length == len(row.tokens) - 1:
                 key = row.request.key  # a first prompt outlives its conversation, for the rest of its group
                 self._cache.publish(row, key if self._cache.prefixes.knows(key) else None, goes_on=True)
@@ -178,33 +186,51 @@ class BuiltinEngine:
 
     def _make_room(self) -> None:
         """When pages run out, the newest row goes back to wait, and none is admitted until another has ended."""
-        while not all(map(self._cache.grow, self._decoding)):
+        while not all(self._cache.grow(row, self._width) for row in self._decoding):
             self._take_out(newest := max(self._prefilling + self._decoding, key=lambda row: row.arrival))
             self._waiting.add(newest, first=True)
             self._overfull = True
 
     def _decode(self) -> list[Completion]:
         rows = self._decoding
-        layout = Decoding(self._cache.pages, [row.table for row in rows], [row.length for row in rows])
-        logits = self._model.logits(self._features(rows, [1] * len(rows), layout))
-        requests = [row.request for row in rows]
-        draws = uniforms([request.seed for request in requests], [row.length for row in rows])
-        cuts = [(request.top_k, request.top_p) for request in requests]
-        finished = []
-        for row, token, logprob in zip(rows, *sample(logits, [r.temperature for r in requests], draws, cuts)):
-            request, completion = row.request, row.completion
-            row.tokens.append(token)
-            completion.tokens.append(token)
-            completion.logprobs.append(logprob)
-            completion.versions.append(self._version)
-            if token in request.stop_tokens:
-                completion.finish = Finish.STOP
-            elif len(completion.tokens) < request.max_tokens and len(row.tokens) < self.longest:
-                continue
-            finished.append(self._rows.pop(request.key))
+        going_on = self._speculate(rows, self.drafter) if self.drafter else self._sample(rows)
+        finished = [self._rows.pop(row.request.key) for row, goes_on in zip(rows, going_on) if not goes_on]
         for row in finished:
             self._take_out(row)
         return [row.completion for row in finished]
+
+    def _sample(self, rows: Sequence[Row]) -> list[bool]:
+        layout = Decoding(self._cache.pages, [row.table for row in rows], [row.length for row in rows])
+        logits = self._model.logits(self._features(rows, [1] * len(rows), layout))
+        requests = [row.request for row in rows]
+        draws = uniforms([request.seed for request in requests], [len(row.tokens) for row in rows])
+        sampled = sample(logits, [r.temperature for r in requests], draws, [(r.top_k, r.top_p) for r in requests])
+        return list(map(self._extend, rows, *sampled))
+
+    def _speculate(self, rows: Sequence[Row], drafter: Drafter) -> list[bool]:
+        pages, before = self._cache.pages, [row.length for row in rows]
+        read, q = drafter.propose(pages, rows)
+        layout = Verifying(pages, [row.table for row in rows], before, self._width)
+        logits = self._model.logits(self._features(rows, [self._width] * len(rows), layout, read.flatten()))
+        going_on = []
+        for row, length, (tokens, logprobs) in zip(rows, before, drafter.verify(rows, logits, read, q)):
+            going_on.append(all(map(self._extend, repeat(row), tokens, logprobs)))  # stops where the row ends
+            drafter.count(len(tokens), row.length - length)
+        layout.keep([row.length - length for row, length in zip(rows, before)])
+        return going_on
+
+    def _extend(self, row: Row, token: int, logprob: float) -> bool:
+        """The row's last token is in the cache now, and this one follows it. Returns whether the row goes on."""
+        request, completion = row.request, row.completion
+        row.length += 1
+        row.tokens.append(token)
+        completion.tokens.append(token)
+        completion.logprobs.append(logprob)
+        completion.versions.append(self._version)
+        if token in request.stop_tokens:
+            completion.finish = Finish.STOP
+            return False
+        return len(completion.tokens) < request.max_tokens and len(row.tokens) < self.longest
 
 
 def _same_prompt(row: Row, other: Row) -> bool:

@@ -48,9 +48,9 @@ class Cache:
         row.table += [self.prefixes.new_page() for _ in range(pages_for(len(row.tokens)) - len(row.table))]
         return True
 
-    def grow(self, row: Row) -> bool:
-        """Make room for the row's next token, if there is any."""
-        if row.length == PAGE * len(row.table):
+    def grow(self, row: Row, tokens: int) -> bool:
+        """Make room for so many more of the row's tokens, if there is any."""
+        while row.length + tokens > PAGE * len(row.table):
             if not self.prefixes.available:
                 return False
             row.table.append(self.prefixes.new_page())

@@ -27,13 +27,13 @@ class _Paged:
         self._table = torch.tensor([table + [0] * (widest - len(table)) for table in tables], device=pages.device)
         self._page, self._slot = self._table[self.sequence_of_token, self.positions // PAGE], self.positions % PAGE
 
-    def _append(self, layer: int, entries: Tensor) -> Tensor:
+    def append(self, layer: int, entries: Tensor) -> Tensor:
         store = self._pages.layers[layer]
         store[self._page, :, self._slot] = entries
         return store
 
     def recall(self, layer: int, entries: Tensor) -> list[Tensor]:
-        store = self._append(layer, entries).transpose(1, 2)
+        store = self.append(layer, entries).transpose(1, 2)
         return [store[table[: -(-n // PAGE)]].flatten(0, 1)[:n] for table, n in zip(self._table, self._totals)]
 
     def route(self, layer: int, chosen: Tensor) -> Tensor:
@@ -75,5 +75,44 @@ class Decoding(_Paged):
 
     def attend(self, layer: int, q: Tensor, entries: Tensor, expand: Expand, scale: float) -> Tensor:
         """`expand` sees the whole store here, so it may only slice the last dimension."""
-        k, v = expand(self._append(layer, entries))
+        k, v = expand(self.append(layer, entries))
         return kernels.paged_attention(q, k, v, self._table, self._lengths, scale)
+
+
+class Verifying(Decoding):
+    """`width` tokens of each sequence, of which only the first few may prove right.
+
+    The states stay as they were until `keep`, which replays those few from the projections that the pass left.
+    """
+
+    def __init__(self, pages: Pages, tables: Sequence[list[int]], positions: list[int], width: int) -> None:
+        # Attention takes each token as a row of its own. Wrong ones' entries lie beyond the row's end, and do no harm.
+        places = [(table, first + n) for table, first in zip(tables, positions) for n in range(width)]
+        super().__init__(pages, [table for table, _ in places], [position for _, position in places])
+        self._rows, self._width = len(tables), width
+        self._windows: dict[int, Tensor] = {}
+        self._projections: dict[int, list[Tensor]] = {}
+
+    def convolve(self, layer: int, x: Tensor, taps: Tensor) -> Tensor:
+        recent = self._pages.states[layer, "conv"][: self._rows]
+        window = self._windows[layer] = torch.cat([recent, x.unflatten(0, (self._rows, -1))], 1)
+        return sum_taps([window[:, n : n + self._width] for n in range(len(taps))], taps).flatten(0, 1)
+
+    def delta_rule(self, layer: int, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor) -> Tensor:
+        inputs = [x.unflatten(0, (self._rows, -1)).transpose(0, 1).contiguous() for x in (q, k, v, g, beta)]
+        self._projections[layer], state = inputs, self._pages.states[layer, "kda"][: self._rows].clone()
+        return torch.stack([kernels.recurrent_kda(*token, state) for token in zip(*inputs)], 1).flatten(0, 1)
+
+    def keep(self, counts: list[int]) -> None:
+        """Advance each sequence's states over so many of its tokens."""
+        device, states = self._pages.device, self._pages.states
+        kept = torch.tensor(counts, device=device)
+        for layer, window in self._windows.items():
+            places = kept[:, None, None] + torch.arange(window.shape[1] - self._width, device=device)[:, None]
+            states[layer, "conv"][: self._rows] = window.take_along_dim(places, 1)
+        dropped = (torch.arange(self._width, device=device)[:, None] >= kept)[..., None]
+        for layer, (q, k, v, g, beta) in self._projections.items():
+            # With no decay and no update, a token leaves the state exactly as it is.
+            tokens = zip(q[: max(counts)], k, v, g.masked_fill(dropped[..., None], 0), beta.masked_fill(dropped, 0))
+            for token in tokens:
+                kernels.recurrent_kda(*token, states[layer, "kda"][: self._rows])

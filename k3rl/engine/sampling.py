@@ -37,26 +37,34 @@ def _invert(weights: Tensor, draws: Tensor) -> tuple[Tensor, Tensor]:
     return after - 1, (wanted - low) / (high - low)
 
 
-def sample(
-    logits: Tensor, temperatures: Sequence[float], draws: Tensor, cuts: Sequence[tuple[int, float]] = ()
-) -> tuple[list[int], list[float]]:
-    """One token and its log-probability for each row of [rows, vocab], by inverting the distribution function.
-
-    A row at temperature 0 takes the likeliest token, and reports its log-probability at temperature 1.
-    `cuts` are the rows' top-k and top-p.
-    """
+def tempered(logits: Tensor, temperatures: Sequence[float], cuts: Sequence[tuple[int, float]] = ()) -> Tensor:
+    """FP32 [rows, vocab], whose largest in each row is 0. Temperature 0 counts as 1; `cuts` are top-k and top-p."""
     logits = logits.float() / torch.tensor([t or 1.0 for t in temperatures], device=logits.device)[:, None]
+    if not (largest := logits.amax(-1, keepdim=True)).isfinite().all():
+        raise RunError("The model gave non-finite logits. Its weights have diverged or are damaged.")
     for row, (top_k, top_p) in enumerate(cuts):
         if top_k or top_p < 1:
             _narrow(logits[row], top_k, top_p)
-    shifted = logits.sub_(logits.amax(-1, keepdim=True))
-    weights = F.pad(shifted, (0, -shifted.shape[1] % _BLOCK), value=-torch.inf).exp_().unflatten(1, (-1, _BLOCK))
-    sums = weights.sum(-1)
-    if not (totals := sums.sum(-1, keepdim=True)).isfinite().all():
-        raise RunError("The model gave non-finite logits. Its weights have diverged or are damaged.")
-    blocks, draws = _invert(sums, draws.to(logits.device)[:, None])
-    tokens = blocks * _BLOCK + _invert(weights[torch.arange(len(blocks)), blocks[:, 0]], draws)[0]
+    return logits.sub_(largest)
+
+
+def draw(weights: Tensor, draws: Tensor) -> Tensor:
+    """A column of each row of `weights`, in proportion to them, by inverting the distribution function."""
+    weights = F.pad(weights, (0, -weights.shape[1] % _BLOCK)).unflatten(1, (-1, _BLOCK))
+    blocks, draws = _invert(weights.sum(-1), draws.to(weights.device)[:, None])
+    return (blocks * _BLOCK + _invert(weights[torch.arange(len(blocks)), blocks[:, 0]], draws)[0])[:, 0]
+
+
+def sample(
+    logits: Tensor, temperatures: Sequence[float], draws: Tensor, cuts: Sequence[tuple[int, float]] = ()
+) -> tuple[list[int], list[float]]:
+    """One token and its log-probability for each row of [rows, vocab].
+
+    A row at temperature 0 takes the likeliest token, and reports its log-probability at temperature 1.
+    """
+    shifted = tempered(logits, temperatures, cuts)
+    tokens = draw(weights := shifted.exp(), draws)
     if 0 in temperatures:
-        greedy = torch.tensor([t == 0 for t in temperatures], device=logits.device)[:, None]
-        tokens = torch.where(greedy, logits.argmax(-1, keepdim=True), tokens)
-    return tokens[:, 0].tolist(), (shifted.gather(1, tokens) - totals.log())[:, 0].tolist()
+        greedy = torch.tensor([t == 0 for t in temperatures], device=logits.device)
+        tokens = torch.where(greedy, shifted.argmax(-1), tokens)
+    return tokens.tolist(), (shifted.gather(1, tokens[:, None])[:, 0] - weights.sum(-1).log()).tolist()

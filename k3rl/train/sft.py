@@ -1,7 +1,7 @@
 """Supervised fine-tuning: cross-entropy on the assistant's tokens."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import count, islice
 
 from pydantic import Field
@@ -55,11 +55,27 @@ def train_sft(
     if not data:
         raise ValueError("SFT needs at least one segment")
     trainer = Trainer(model, config, config.steps, team)
+
+    def update(step: int, segments: list[Segment], tokens: int) -> Metrics:
+        return trainer.update(step, segments, lambda logprobs, _: -logprobs, tokens)[1]
+
+    yield from fit(trainer, update, data, config.batch_tokens, seed, checkpoints)
+
+
+def fit(
+    trainer: Trainer,
+    update: Callable[[int, list[Segment], int], Metrics],
+    data: Sequence[Segment],
+    batch_tokens: int,
+    seed: int,
+    checkpoints: Checkpoints | None,
+) -> Iterator[Metrics]:
+    """`update` gets each step's number, this member's share of its batch, and the whole batch's loss tokens."""
     done = checkpoints.resume(lambda folder, _: trainer.load(folder)) if checkpoints else Progress()
-    for step, batch in zip(range(done.step, config.steps), _batches(data, config.batch_tokens, seed, done.drawn)):
-        started, loss_tokens = time.perf_counter(), sum(segment.loss_tokens for segment in batch)
-        _, metrics = trainer.update(step, _balanced_share(batch, team), lambda logprobs, _: -logprobs, loss_tokens)
+    for step, batch in zip(range(done.step, trainer.steps), _batches(data, batch_tokens, seed, done.drawn)):
+        started = time.perf_counter()
+        metrics = update(step, _balanced_share(batch, trainer.team), sum(segment.loss_tokens for segment in batch))
         tokens, done = sum(len(segment.tokens) for segment in batch), Progress(step + 1, done.drawn + len(batch))
         yield {"step": step + 1} | metrics | {"tokens": tokens, "update_seconds": time.perf_counter() - started}
         if checkpoints:
-            checkpoints.offer(done, trainer.save, last=done.step == config.steps)
+            checkpoints.offer(done, trainer.save, last=done.step == trainer.steps)

@@ -66,12 +66,11 @@ class Trainer:
         """Descend on the team's summed token losses divided by `tokens`.
 
         Returns this member's log-probabilities from before the update, and the step's metrics.
-        If the loss or a gradient is not finite, every member raises RunError and nothing changes.
         """
-        stabilizers = Stabilizers(self.model, self._balance, self._qk_clip, self.team)
-        total = torch.zeros((), device=pieces.working_device(self.model.head))
-        seen, first = [torch.empty(0, device="cpu")], 0
-        with self._optimizer.accumulating():
+        seen = [torch.empty(0, device="cpu")]
+
+        def backward(stabilizers: Stabilizers) -> float:
+            total, first = torch.zeros((), device=pieces.working_device(self.model.head)), 0
             for batch in scoring.micro_batches(self.model, segments, self.config.micro_batch_tokens):
                 with stabilizers.watching(batch.repeats):
                     logprobs = batch.logprobs(temperature)
@@ -80,15 +79,26 @@ class Trainer:
                 share.backward()
                 total += share.detach()
                 seen.append(logprobs.detach().cpu())
-
             self.team.reduce([total])
-            norm = self._optimizer.sum_gradients()
-            if not math.isfinite(total.item() + norm):
+            return total.item()
+
+        metrics = self.descend(step, backward, self._unused(segments))
+        return torch.cat(seen), metrics
+
+    def descend(self, step: int, backward: Callable[[Stabilizers], float], unused: Sequence[Tensor] = ()) -> Metrics:
+        """`backward` gives the weights this member's gradients, and returns the team's loss.
+
+        If that or a gradient is not finite, every member raises RunError and nothing changes.
+        """
+        stabilizers = Stabilizers(self.model, self._balance, self._qk_clip, self.team)
+        with self._optimizer.accumulating():
+            loss, norm = backward(stabilizers), self._optimizer.sum_gradients()
+            if not math.isfinite(loss + norm):
                 raise RunError(f"Step {step + 1} has a non-finite loss or gradient. Try a lower learning rate.")
             lr = cosine_schedule(step, self.steps, self.config.optimizer)
-            self._optimizer.step(lr, norm, stabilizers.row_factors(), self._unused(segments))
+            self._optimizer.step(lr, norm, stabilizers.row_factors(), unused)
         stabilizers.balance_experts()
-        return torch.cat(seen), {"loss": total.item(), "grad_norm": norm, "lr": lr}
+        return {"loss": loss, "grad_norm": norm, "lr": lr}
 
     def _unused(self, segments: Sequence[Segment]) -> list[Tensor]:
         """Training on text leaves a vision tower as it is."""

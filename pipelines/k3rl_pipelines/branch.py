@@ -11,7 +11,7 @@ from k3rl.files import atomic, explaining_a_full_disk, write_json, write_lines
 from k3rl.secrets import hide
 from k3rl.train import checkpoint
 from k3rl_pipelines.changes import changed_keys, link
-from k3rl_pipelines.recipe import TRAINING, Recipe
+from k3rl_pipelines.recipe import TRAINING_AND_DRAFT, Recipe
 from k3rl_pipelines.rundir import RunDirectory
 from k3rl_pipelines.stages import Job, all_jobs, folders_shaped_by
 from k3rl_pipelines.watch.overview import read_manifest
@@ -96,7 +96,7 @@ def find_branch(recipe: Recipe, settings: dict[str, Any], run: RunDirectory) -> 
     jobs = {job.name: job for job in all_jobs(recipe)}
     if source.path == run.path:
         raise InputError("A branch is a new run. Choose another --out.")
-    if name not in jobs or jobs[name].stage not in TRAINING:
+    if name not in jobs or jobs[name].stage not in TRAINING_AND_DRAFT:
         raise InputError(f"branch: this recipe does not train {name}. Use the recipe of {source.path}.")
     stage, step, ancestors = jobs[name].stage, checkpoint.progress(origin).step, _ancestors(jobs[name], jobs)
     if getattr(recipe, stage).steps < step:
@@ -106,7 +106,7 @@ def find_branch(recipe: Recipe, settings: dict[str, Any], run: RunDirectory) -> 
     earlier = {jobs[job].stage for job in ancestors} - {stage}
     for key, (old, new) in changed.items():
         is_behind = earlier.intersection(folders_shaped_by(key)) and not key.startswith(_FROM_HERE_ON)
-        if is_behind or key.startswith(("model.", "stages.sft", f"{stage}.optimizer.name")):
+        if is_behind or key.startswith(("model.", "stages.sft", f"{stage}.optimizer.name", f"{stage}.experts")):
             raise InputError(
                 f"branch: {key} cannot change ({old} -> {new}), since the checkpoint was built on it. Undo the change, "
                 "branch from an earlier stage, or start a new run with model.path."

@@ -71,6 +71,7 @@ class Card:
     job: str
     k3: bool
     base: str | None = None  # of an adapter
+    drafts: bool = False  # whether a draft model comes with it
 
     def text(self, inherited: bytes) -> str:
         """`inherited` is the starting model's card, whose licence holds for this one too."""
@@ -87,14 +88,15 @@ class Card:
         with suppress(PackageNotFoundError):
             release += f" {version('k3rl')}"
         stage, name = self.job.split("/")[0], model_name(self.job)
-        title = {"sft": "The SFT model", "rl": f"The RL expert `{name}`", "distill": "The distilled student"}[stage]
+        titles = {"sft": "The SFT model", "rl": f"The RL expert `{name}`", "distill": "The distilled student"}
         settings = public(hide(self.recipe.model_dump(mode="json", exclude=_LOCAL, exclude_defaults=True)))
         paragraphs = [
             f"---\n{yaml.safe_dump(fields, sort_keys=False)}---",
-            f"# {title}",
+            f"# {titles.get(stage, 'A model and its draft')}",
             f"Post-trained with {release} from {f'`{public(start)}`' if start else 'random weights'}.",
             *("## Use", *self._use()),
             *("## Scores", *(self._scores() or ["This model had not been evaluated when it was exported."])),
+            *(self._draft() if self.drafts else ()),
             "## Recipe",
             "The settings that differ from the defaults, without folders, hosts, secrets or the cluster's layout.",
             _fenced("yaml", yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)),
@@ -126,16 +128,25 @@ class Card:
         ]
         return [_EFFORT.format(effort), precision, _fenced("python", "\n".join(lines))]
 
+    def _draft(self) -> list[str]:
+        text = "`draft/` holds a draft model for speculative decoding, which `k3rl serve` uses."
+        if measured := self.run.result("draft")["draft"]:
+            text += (
+                " On held-out tasks, {accepted:.2f} of its {proposed} proposals were accepted in a step, "
+                "which gave {tokens:.2f} tokens for each pass of the model."
+            ).format(**measured)
+        return ["## Draft model", text]
+
     def _scores(self) -> list[str]:
         report = build_report(self.recipe, self.run)
         scores, loss = report["eval"], report["held_out"].get(self.job, {}).get("loss")
         said = [] if loss is None else [f"Its loss on held-out conversations is {loss:.4g} nats a token."]
-        cells = scores[{"sft": "sft", "distill": "student"}.get(self.job, "experts")]
+        cells = scores[{"sft": "sft", "draft": "sft", "distill": "student"}.get(self.job, "experts")]
         if self.job.startswith("rl/"):
             cells = {name: cell for name, cell in cells.items() if name == model_name(self.job)}
         if not cells:
             return said
-        before = {} if self.job == "sft" else scores["sft"]
+        before = {} if self.job in ("sft", "draft") else scores["sft"]
         rows = [["Domain/effort", "Tasks", "Success", "Mean tokens", "Success at the start"], ["---"] * 5]
         for name, cell in cells.items():
             start = _percent(before[name]) if name in before else ""

@@ -14,7 +14,7 @@ from k3rl_pipelines.recipe import Recipe
 from k3rl_pipelines.stages import STAGES, all_jobs, folders_shaped_by
 
 _log = logging.getLogger(__name__)
-_STEP_COUNTS = ("sft.steps", "rl.steps", "distill.steps")
+_STEP_COUNTS = ("sft.steps", "rl.steps", "distill.steps", "draft.steps")
 _GO_ON = ("checkpoints", "metrics.jsonl", "samples")  # what a reopened job keeps
 _NAMED = ("domains.", "model.", "distill.teachers.")
 CODE = "code."  # the prefix of the digests of users' Python files

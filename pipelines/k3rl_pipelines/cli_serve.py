@@ -8,7 +8,8 @@ import socket
 import sys
 from contextlib import suppress
 from enum import StrEnum
-from typing import Annotated
+from pathlib import Path
+from typing import Annotated, Any
 
 import typer
 
@@ -29,6 +30,8 @@ def serve(
     dtype: Annotated[Dtype | None, typer.Option(help="By default float32 on a CPU, bfloat16 on a GPU.")] = None,
     max_sequences: Annotated[int, typer.Option(min=1, help="Replies that are decoded together.")] = 64,
     cache_gib: Annotated[float, typer.Option(min=0.001, help="The engine's cache, which bounds the context.")] = 2.0,
+    draft: Annotated[Path | None, typer.Option(help="A draft model's folder; by default MODEL/draft, if any.")] = None,
+    draft_tokens: Annotated[int, typer.Option(min=0, max=15, help="That it proposes in a step; 0 turns it off.")] = 7,
 ) -> None:
     """Serve OpenAI-compatible chat completions."""
     name, api_key = name or model, os.environ.get(KEY_VARIABLE, "")
@@ -38,8 +41,9 @@ def serve(
 
         from k3rl.chat import load_chat
         from k3rl.engine import BuiltinEngine, EngineConfig
+        from k3rl.model import draft_store
         from k3rl.model.adapters import Adapters
-        from k3rl.model.locate import adapter_base, locate
+        from k3rl.model.locate import adapter_base, locate, locate_base
         from k3rl.model.lora import load_adapter
         from k3rl.serve.server import Server
         from k3rl_pipelines.commands import trained_model
@@ -51,6 +55,10 @@ def serve(
         for folder in folders.values():
             if not adapter_base(folder):
                 raise InputError(f"--adapter: {folder} holds no LoRA adapter. A whole model needs a server of its own.")
+        settings: dict[str, Any] = {"max_sequences": max_sequences, "cache_gib": cache_gib}
+        if draft_tokens and (draft or (draft := locate(model) / draft_store.FOLDER).is_dir()):
+            draft_store.check_draft(draft, locate_base(model))
+            settings |= {"draft_path": draft, "draft_tokens": draft_tokens}
         device, usual = ("cuda", "bfloat16") if torch.cuda.is_available() else ("cpu", "float32")
         chat, loaded = load_chat(model), trained_model(model, getattr(torch, dtype or usual), device)
         models = {name: ""}
@@ -58,10 +66,11 @@ def serve(
             models[served] = f"{served} ({len(models)})".replace(".", "_")  # it has to be a new module's name
             load_adapter(loaded, folder, models[served])
             Adapters(loaded).check(models[served])
-        engine = BuiltinEngine(loaded, EngineConfig(max_sequences=max_sequences, cache_gib=cache_gib))
+        engine = BuiltinEngine(loaded, EngineConfig(**settings))
         server = Server(engine, chat, models, api_key)
         url = f"http://{f'[{address}]' if ':' in address else address}:{port}/v1"
         limits = f"{server.context:,} tokens of context, {server.body_limit:,} bytes a request"
+        limits += f"; {draft_tokens} drafted tokens a step" * bool(engine.drafter)
         print(f"Serving {', '.join(models)} at {url} ({device}, {dtype or usual}; {limits})", file=sys.stderr)
         server.run(listener)
 

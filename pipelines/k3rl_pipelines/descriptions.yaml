@@ -18,6 +18,7 @@ Recipe:
   rl: Reinforcement learning of each expert.
   distill: On-policy distillation of the teachers into one student.
   eval: The evaluation after training.
+  draft: The draft model for speculative decoding, if stages lists draft.
   checkpoint: When checkpoints are written, and which are kept.
   placement: Workers and devices.
   parallel: How a job's workers divide the model and the tokens.
@@ -154,6 +155,8 @@ EngineConfig:
   cache_gib: The built-in engine's cache on its device, in GiB.
   host_cache_gib: Host memory for what that cache evicts, in GiB.
   prefix_cache: Reuse the work on prompts that begin alike.
+  draft_path: The folder of model.path's draft model, with which the built-in engine decodes speculatively.
+  draft_tokens: The tokens that the draft proposes in a step.
   shares: The part of the batch and the cache that each domain may take.
   routing_replay: Make the trainer use the routed experts that the sampler chose.
   vllm: Settings of the vLLM back end.
@@ -184,6 +187,16 @@ SftConfig:
   batch_tokens: The least tokens in an update.
   data: Your own conversations, as a path or a section.
   eval: The loss on held-out conversations.
+DraftConfig:
+  steps: Updates.
+  batch_tokens: The least tokens in an update.
+  micro_batch_tokens: Tokens in one forward pass of the target, on each worker.
+  optimizer: The optimiser and its schedule.
+  unroll: The steps for which the draft runs on its own outputs in training.
+  loss: The negative log of the acceptance rate, or the KL divergence from the target.
+  experts: The draft's routed experts. With null, as many as each of the target's layers has.
+  episodes: That the target plays for the draft to learn from. With 0 or no domains, it learns from SFT's data.
+  eval_tasks: Held-out tasks of each domain and effort, on which acceptance is measured.
 HeldOutConfig:
   every: Steps between evaluations; 0 is never.
   keep_best: Keep the best evaluated checkpoint, and make it the job's model.

@@ -42,9 +42,10 @@ class Engines:
             for experts in model.parts(Experts):
                 experts.mxfp8 = False
 
-    def open(self, model: LanguageModel, team: Team) -> Engine:
+    def open(self, model: LanguageModel, team: Team, drafts: bool = True) -> Engine:
         """An engine for `model`. The one that was opened before must not be used again."""
         recipe, config = self._recipe, self._recipe.engine
+        config = config if drafts else config.model_copy(update={"draft_path": None})
         sharded = any(hasattr(weight, "device_mesh") for weight in model.parameters())  # a DTensor
         if config.backend == "builtin" and not config.separate and not sharded:
             self._stop()

@@ -7,11 +7,12 @@ import torch
 
 from k3rl.errors import InputError, suggest
 from k3rl.files import atomic, explaining_a_full_disk
-from k3rl.model import pieces
+from k3rl.model import draft_store, pieces
 from k3rl.model.base import LanguageModel
 from k3rl.model.k3.release import MASTERS
 from k3rl.model.locate import adapter_base, is_k3, locate
 from k3rl.model.store import read_side_files, save_model
+from k3rl_pipelines import lineage
 from k3rl_pipelines.card import CARD, Card, is_hub_name, model_name
 from k3rl_pipelines.recipe import Recipe
 from k3rl_pipelines.rundir import RunDirectory
@@ -36,13 +37,18 @@ def _share(folder: Path) -> None:
 def save_export(model: LanguageModel, recipe: Recipe, run: RunDirectory, job: str, out: Path) -> None:
     """Write the model of `job`, opened as for evaluation, with its card. Every rank of a sharded model calls this."""
     assert model.folder
-    model.side_files = _with_card(model.side_files, Card(recipe.resolved(), run, job, is_k3(model.folder)))
+    drafts = job in lineage.exports(recipe).values() and run.is_done("draft") and run.model("draft").exists()
+    card = Card(recipe.resolved(), run, job, is_k3(model.folder), drafts=drafts)
+    model.side_files = _with_card(model.side_files, card)
     # Not in the precision that the model came in: BF16 would round away most of a small update.
     save_model(model, out, training_state=True)
     if pieces.holders(model.head).leads:
         _share(out)
         for masters in out.glob(f"{MASTERS}*"):
             masters.unlink()
+        if drafts:
+            with atomic(out / draft_store.FOLDER) as folder:
+                shutil.copytree(run.model("draft"), folder)
 
 
 def _adapters(run: RunDirectory, job: str, stack: bool) -> list[Path]:
@@ -87,6 +93,8 @@ def export_model(
     directory, out = RunDirectory(Path(run)), Path(out).expanduser()
     recipe = directory.recipe()
     trained = [job for job in all_jobs(recipe) if job.stage in ("sft", "rl", "distill")]
+    if not trained:
+        raise InputError(f"{directory.path} trains only a draft. The run exports it with its model, to export/.")
     jobs = {model_name(job.name): job.name for job in trained}
     last = [model_name(job.name) for job in trained if job.stage == trained[-1].stage]
     if not model and len(last) > 1:

@@ -8,6 +8,7 @@ import time
 from collections import deque
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
@@ -29,7 +30,7 @@ from k3rl.train.policy import PolicyConfig
 from k3rl.train.recorder import Recorder
 from k3rl.train.sft import SftConfig, train_sft
 from k3rl.train.trainer import Metrics, load_weights
-from k3rl_pipelines import cold_start, lineage
+from k3rl_pipelines import cold_start, drafting, lineage
 from k3rl_pipelines.export import save_export
 from k3rl_pipelines.recipe import Recipe
 from k3rl_pipelines.rundir import RunDirectory
@@ -211,7 +212,8 @@ class Worker:
         played: list[Episode] = []
         for name, path, episodes in batches:
             gc.collect()  # a parallel model is a cycle of references, and would stay on its device
-            runner = self.bench.runner(self.bench.open_to_sample(path), chat)
+            model, is_own = self.bench.open_to_sample(path), path not in recipe.distill.teachers.values()
+            runner = self.bench.runner(model, chat, self.bench.engines.open(model, self._team, drafts=is_own))
             played += ledger.played(name, episodes, play_with(runner, config.temperature))
         rows = (
             {"task": e.task.id, "source": e.task.source, "effort": e.effort, "ending": e.ending, "score": e.score}
@@ -221,10 +223,16 @@ class Worker:
         self._write("episodes.jsonl", rows)
         return {"cells": {f"{domain}/{c}": evaluation.summarize([e for e in played if e.effort == c]) for c in cells}}
 
+    def _draft(self) -> Result:
+        # The job's rows of metrics are its updates, so this ledger records no progress.
+        ledger = Ledger(self.run.played(self._job), self._team, self.recipe.deterministic, self._stop.is_set)
+        record = partial(self._record, self.recipe.draft.steps)
+        return drafting.make_draft(self.bench, self.run, ledger, self._checkpoints(), record)
+
     def _export(self) -> Result:
         if self._team.leads or self.recipe.parallel.shard:
             for folder, job in lineage.exports(self.recipe).items():
                 gc.collect()
-                source, out = self.run.model(job), self.run.path / folder
+                source, out = lineage.model_of(self.recipe, self.run, job), self.run.path / folder
                 save_export(self.bench.open_to_sample(source), self.recipe, self.run, job, out)
         return {}

@@ -33,9 +33,15 @@ def parents(recipe: Recipe, run: "RunDirectory", job: str) -> list[str]:
     return list(dict.fromkeys(m if isinstance(m, str) else str(m.parent.relative_to(run.path)) for m in models))
 
 
+def model_of(recipe: Recipe, run: "RunDirectory", job: str) -> str | Path:
+    """The model of a job in `exports`. A run that trains only a draft exports it with the model that it was given."""
+    return start(recipe, run) if job == "draft" else run.model(job)
+
+
 def exports(recipe: Recipe) -> dict[str, str]:
-    """Each exported folder, and the job that made its model: the last stage's."""
-    if recipe.stages[-1] != "rl":
-        return {"export": recipe.stages[-1]}
+    """Each exported folder, and the job that made its model: the last stage's, but for a draft's."""
+    last = [stage for stage in recipe.stages if stage != "draft"] or ["draft"]
+    if last[-1] != "rl":
+        return {"export": last[-1]}
     experts = [f"{domain}/{effort}" for domain, effort in recipe.cells]
     return {f"export/{name}" if len(experts) > 1 else "export": f"rl/{name}" for name in experts}

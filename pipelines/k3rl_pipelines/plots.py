@@ -19,6 +19,7 @@ _PANELS = (
     ("rl", "success", "RL success"),
     ("rl", "mean_tokens", "RL tokens"),
     ("distill", "reverse_kl", "MOPD reverse KL"),
+    ("draft", "acceptance", "Draft acceptance"),
 )
 
 

@@ -13,14 +13,16 @@ from k3rl.chat import load_chat
 from k3rl.data.check import digest
 from k3rl.env import Environment
 from k3rl.errors import InputError
+from k3rl.model.draft_store import check_draft
 from k3rl.model.k3 import K3Model, release
+from k3rl.model.k3.draft import Draft
 from k3rl.model.locate import is_k3, locate_base
 from k3rl.model.shards import Shards
 from k3rl_envs.math import Math
 from k3rl_envs.registry import load_source, source_file
 from k3rl_pipelines import digests
 from k3rl_pipelines.changes import CODE
-from k3rl_pipelines.recipe import TRAINING, Recipe
+from k3rl_pipelines.recipe import TRAINING_AND_DRAFT, Recipe
 from k3rl_sandbox import SandboxConfig, Sandboxes, SandboxUnavailable
 from k3rl_teachers.vocabulary import check_sight, check_vocabulary, tokens_of
 
@@ -55,7 +57,7 @@ def identity(recipe: Recipe) -> dict[str, Any]:
                     contents[key] = digests.of_path(Path(text))
     sections = ("stages", *(f"{key}." for key in data))
     settings = {key: value for key, value in settings.items() if not key.startswith(sections)}
-    return settings | contents | {f"stages.{stage}": stage in recipe.stages for stage in TRAINING}
+    return settings | contents | {f"stages.{stage}": stage in recipe.stages for stage in TRAINING_AND_DRAFT}
 
 
 def check_sandbox(config: SandboxConfig, environment: Environment | None = None) -> None:
@@ -118,9 +120,14 @@ def check_model(recipe: Recipe) -> None:
         assert recipe.model.k3
         with torch.device("meta"):
             K3Model(recipe.model.k3).set_qat(recipe.model.qat)
+            Draft(recipe.model.k3, 1, torch.float32).set_qat(recipe.model.qat and "draft" in recipe.stages)
         return
     for folder in map(locate_base, dict.fromkeys([recipe.model.path, *_graders(recipe).values()])):
         if is_k3(folder):
             release.read_config(folder / "config.json")
         Shards(folder)
     load_chat(recipe.model.path)
+    if recipe.stages == ("draft",) and not is_k3(locate_base(recipe.model.path)):
+        raise InputError(f"Only a K3 model can have a draft, and model.path ({recipe.model.path}) is not one.")
+    if recipe.engine.draft_path:
+        check_draft(recipe.engine.draft_path, locate_base(recipe.model.path))

@@ -18,6 +18,7 @@ from k3rl.settings import Settings
 from k3rl.synthesis import SynthesisConfig
 from k3rl.tracking import TrackingConfig
 from k3rl.train.checkpoint import CheckpointConfig
+from k3rl.train.draft import DraftConfig
 from k3rl.train.sft import SftConfig
 from k3rl_envs.registry import DataConfig, DomainConfig, Name
 from k3rl_sandbox import SandboxConfig
@@ -25,8 +26,9 @@ from k3rl_teachers.budgets import BudgetConfig
 from k3rl_teachers.distill import DistillConfig
 from k3rl_teachers.experts import RlConfig
 
-Training = Literal["sft", "rl", "distill"]
-TRAINING: tuple[Training, ...] = ("sft", "rl", "distill")
+Training = Literal["sft", "rl", "distill", "draft"]
+TRAINING: tuple[Training, ...] = ("sft", "rl", "distill")  # of the model itself
+TRAINING_AND_DRAFT: tuple[Training, ...] = (*TRAINING, "draft")
 
 
 class LoraConfig(Settings):
@@ -113,6 +115,7 @@ class Recipe(Settings):
     rl: RlConfig = RlConfig()
     distill: DistillConfig = DistillConfig()
     eval: EvalConfig = EvalConfig()
+    draft: DraftConfig = DraftConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
     placement: PlacementConfig = PlacementConfig()
     parallel: ParallelConfig = ParallelConfig()
@@ -123,7 +126,7 @@ class Recipe(Settings):
     @classmethod
     def _in_order(cls, given: Any, info: ValidationInfo) -> Any:
         """A list, or on the command line also `a,b`."""
-        order = TRAINING if info.field_name == "stages" else EFFORTS
+        order = TRAINING_AND_DRAFT if info.field_name == "stages" else EFFORTS
         given = [word.strip() for word in given.split(",")] if isinstance(given, str) else given
         if not (isinstance(given, list | tuple) and given and all(word in order for word in given)):
             raise ValueError(f"must list one or more of {', '.join(order)}, not {given!r}")
@@ -153,6 +156,17 @@ class Recipe(Settings):
             raise ValueError("Every domain has its teachers, so RL has nothing to train. Take rl out of stages")
         if rl and not self.budgets and self.efforts[1:]:
             raise ValueError("Without budgets, RL would train the same expert at each effort. Set efforts=[max]")
+        return self
+
+    @model_validator(mode="after")
+    def _a_draft_has_its_model(self) -> Self:
+        if self.engine.draft_path and not self.model.path:
+            raise ValueError("engine.draft_path needs the model that the draft was trained for. Give it as model.path")
+        if "draft" in self.stages:
+            if self.stages[-2:] == ("rl", "draft") and self.experts[1:]:
+                raise ValueError("A draft is for one model, but RL leaves several. Add distill, or take draft out")
+            if not ("sft" in self.stages or self.sft.data or (self.domains and self.draft.episodes)):
+                raise ValueError("The draft has no data. Give sft.data=FILE, or domains and a draft.episodes above 0")
         return self
 
     def given_teacher(self, domain: str, effort: Effort) -> str | None:

@@ -35,6 +35,8 @@ def build_report(recipe: Recipe, run: RunDirectory) -> dict[str, Any]:
             models["experts"]["/".join(job.arguments)] = path
         elif job.stage in ("sft", "distill"):
             models["sft" if job.stage == "sft" else "student"] = path
+        elif job.stage == "draft" and result["steps"]:
+            models["draft"] = path
         elif job.stage == "export":
             models["export"] = "export"
         elif job.stage == "eval":
@@ -48,6 +50,7 @@ def build_report(recipe: Recipe, run: RunDirectory) -> dict[str, Any]:
         "models": models,
         "eval": cells,
         "held_out": {job.name: result["held_out"] for job, result in done.items() if "held_out" in result},
+        "draft": next((result.get("draft") for result in by_stage["draft"]), None),
         "stages": {
             stage: {"seconds": _busy_seconds(results), "steps": sum(result["steps"] for result in results)}
             for stage, results in by_stage.items()

@@ -8,7 +8,7 @@ from k3rl_pipelines.lineage import exports
 from k3rl_pipelines.recipe import Recipe
 from k3rl_teachers.experts import previous_effort
 
-STAGES = ("synth", "sft", "budgets", "rl", "distill", "eval", "export")
+STAGES = ("synth", "sft", "budgets", "rl", "distill", "eval", "draft", "export")
 #: Stages that only prepare another, and so run with it under --only.
 _PREPARED_BY = {"sft": "synth", "rl": "budgets"}
 #: Settings that change how a run is carried out, not what it means.
@@ -56,7 +56,9 @@ def all_jobs(recipe: Recipe) -> list[Job]:
             Job(f"eval/experts/{domain}", (f"rl/{domain}/{recipe.efforts[-1]}",) if domain in trained else start)
         )
     jobs += [Job(f"eval/student/{domain}", ("distill",)) for domain in recipe.domains if "distill" in has]
-    return [*jobs, Job("export", tuple(exports(recipe).values()), team=recipe.parallel.shard)]
+    models = tuple(job for job in exports(recipe).values() if job != "draft")
+    drafts = [Job("draft", models, team=True)] if "draft" in has else []
+    return [*jobs, *drafts, Job("export", (*models, *(job.name for job in drafts)), team=recipe.parallel.shard)]
 
 
 def chosen_stages(recipe: Recipe, until: str | None = None, only: str | None = None) -> list[str]:

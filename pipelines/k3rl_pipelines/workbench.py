@@ -10,6 +10,7 @@ import torch
 
 from k3rl.chat import ChatFormat, Conversation
 from k3rl.chat.store import train_chat
+from k3rl.engine import Engine
 from k3rl.env import Environment
 from k3rl.model import pieces
 from k3rl.model.base import LanguageModel
@@ -122,9 +123,10 @@ class Workbench:
                 save_model(model, path, training_state=True)
         self.team.gather([None])
 
-    def runner(self, model: LanguageModel, chat: ChatFormat) -> Runner:
+    def runner(self, model: LanguageModel, chat: ChatFormat, engine: Engine | None = None) -> Runner:
+        """On the recipe's engine, unless given another."""
         recipe = self.recipe
         context = min(recipe.rollout.max_context, model.context_length)
         config = recipe.rollout.model_copy(update={"max_context": context})
-        engine = self.engines.open(model, self.team)
+        engine = engine or self.engines.open(model, self.team)
         return Runner(engine, chat, self.environments, config, self.sandboxes, recipe.deterministic)

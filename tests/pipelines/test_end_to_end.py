@@ -21,6 +21,7 @@ import installing
 import k3rl
 from k3rl import samples
 from k3rl.errors import InputError
+from k3rl.model.draft_store import check_draft
 from k3rl.train import checkpoint
 from k3rl_pipelines.cli import app
 from k3rl_pipelines.recipe_file import load_recipe
@@ -109,6 +110,7 @@ def test_the_report_keeps_the_contract(smoke):
         "sft": 80,
         "rl": 18,
         "distill": 2,
+        "draft": 4,
     }
     counts = report["rollouts"]
     assert counts["finished"] >= 9 * 2 * 4 + 2 * 5 and counts["paused"] > counts["resumed"] > 0 == counts["lost"]
@@ -123,6 +125,8 @@ def test_the_export_is_the_student_in_the_release_format(smoke):
     )
     assert torch.equal(student, export) and not torch.equal(sft, export)
     assert any(name.endswith("w1.weight_packed") for name in stored_tensors(out / "export"))
+    check_draft(out / "export/draft", out / "export")
+    assert report["draft"]["tokens"] >= 1
 
 
 def test_every_rl_step_logs_the_gap_between_trainer_and_sampler(smoke):
@@ -185,7 +189,7 @@ def test_mlflow_has_one_parent_and_a_child_for_each_stage_and_expert(smoke, tmp_
     runs = client.search_runs([client.get_experiment_by_name("k3rl").experiment_id])
     (parent,) = (run for run in runs if "mlflow.parentRunId" not in run.data.tags)
     children = {run.info.run_name: run for run in runs if run is not parent}
-    assert len(runs) == 16 and set(children) == {"synth", "sft", "budgets", "distill", "eval", "export"} | {
+    assert len(runs) == 17 and set(children) == {"synth", "sft", "budgets", "distill", "eval", "draft", "export"} | {
         f"rl/{c}" for c in CELLS
     }
     assert parent.data.params["sft.steps"] == "80" and {run.info.status for run in runs} == {"FINISHED"}

@@ -18,7 +18,7 @@ from k3rl_pipelines.plan.sizes import KNOWN, Sizes, read_sizes
 from k3rl_pipelines.recipe_file import load_recipe
 from k3rl_pipelines.run import run_recipe
 from k3rl_pipelines.rundir import RunDirectory
-from k3rl_pipelines.stages import STAGES
+from k3rl_pipelines.stages import chosen_stages
 
 GIB = 2**30
 sizes_once = cache(read_sizes)
@@ -29,8 +29,9 @@ def plan(tmp_path, monkeypatch):
     monkeypatch.setattr("huggingface_hub.snapshot_download", lambda *_, **__: pytest.fail("The Hub was asked."))
     monkeypatch.setattr(planning, "read_sizes", sizes_once)
 
-    def plan(name, overrides="", stages=STAGES):
-        return make_plan(load_recipe(name, overrides.split()), RunDirectory(tmp_path / "run"), list(stages))
+    def plan(name, overrides="", stages=()):
+        recipe = load_recipe(name, overrides.split())
+        return make_plan(recipe, RunDirectory(tmp_path / "run"), list(stages or chosen_stages(recipe)))
 
     yield plan
     assert not (tmp_path / "run").exists()

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Self
 
 import torch
 from torch import Tensor, nn
@@ -15,10 +15,9 @@ from k3rl.model.k3.blocks import MLP, Linear, RMSNorm, mix
 from k3rl.model.k3.config import K3Config, VisionConfig
 from k3rl.model.k3.kda import KDA
 from k3rl.model.k3.mla import MLA
-from k3rl.model.k3.moe import ExpertMatrices, Experts, LatentMoE
+from k3rl.model.k3.module import K3Module
+from k3rl.model.k3.moe import ExpertMatrices, LatentMoE
 from k3rl.model.layout import Layout
-
-Part = TypeVar("Part", bound=nn.Module)
 
 
 class Layer(nn.Module):
@@ -61,11 +60,8 @@ class Stack(nn.Module):
         return self.norm(mix(stream, self.output_attn_res_norm, self.output_attn_res_proj))
 
 
-class K3Model(LanguageModel):
-    """Its weights are unset until `randomize` or `load` fills them.
-
-    Projections and embeddings take `dtype`; norms, gates, convolutions and the router stay in FP32.
-    """
+class K3Model(K3Module, LanguageModel):
+    """Its weights are unset until `randomize` or `load` fills them."""
 
     def __init__(self, config: K3Config, dtype: torch.dtype = torch.float32, packed: bool = False) -> None:
         super().__init__()
@@ -77,11 +73,7 @@ class K3Model(LanguageModel):
             self.mm_projector = vision.Projector(config.vision, config.hidden)
         self.origin = release.Origin(config.to_release())
         self.side_files = {}
-        if packed:
-            self._check_block_sizes()
-        for name, part in self.named_modules():
-            if isinstance(part, Linear | nn.Embedding | ExpertMatrices | vision.Table) and "_res_proj" not in name:
-                part.to(dtype)
+        self._set_precision(dtype, packed)
 
     @classmethod
     def load(
@@ -107,33 +99,9 @@ class K3Model(LanguageModel):
     def stored_tensors(self) -> Iterator[tuple[str, Tensor]]:
         return release.named_tensors(self)
 
-    @torch.no_grad()
-    def randomize(self, seed: int) -> Self:
-        """Draw starting weights: projections keep their input's variance, and AttnRes starts as a mean."""
-        random: dict[str, Any] = {"generator": torch.Generator(self.device).manual_seed(seed)}
-        for name, weight in self.named_parameters():
-            if name.endswith("_res_proj.weight"):
-                weight.zero_()
-            elif name.endswith("dt_bias"):  # memories from about one token to a few hundred
-                weight.uniform_(-7.0, -1.5, **random)
-            elif name.endswith(("embed_tokens.weight", "pos_emb.weight")):
-                weight.normal_(0, 0.3, **random)
-            elif name.endswith("patch_embed.proj.weight"):
-                weight.normal_(0, weight[0].numel() ** -0.5, **random)
-            elif weight.ndim > 1:
-                weight.normal_(0, 0.5 * weight.shape[-1] ** -0.5, **random)
-        return self
-
-    def parts(self, kind: type[Part]) -> list[Part]:
-        return [part for part in self.modules() if isinstance(part, kind)]
-
     @property
     def head(self) -> Tensor:
         return self.lm_head.weight
-
-    @property
-    def is_packed(self) -> bool:
-        return any(matrices.master is None for matrices in self.parts(ExpertMatrices))
 
     def features(self, tokens: Tensor, layout: Layout) -> Tensor:
         return self.model(self.embed(tokens, layout), layout)
@@ -172,23 +140,6 @@ class K3Model(LanguageModel):
             raise InputError("This model has no vision tower, so it cannot read images.")
         return self.config.vision
 
-    def vision_parameters(self) -> list[nn.Parameter]:
-        return [x for name, x in self.named_parameters() if name.startswith(release.VISION)]
-
-    def set_qat(self, on: bool) -> None:
-        """Give the routed experts MXFP4 weights and MXFP8 inputs, or neither. Packed weights stay packed."""
-        if on:
-            self._check_block_sizes()
-        for experts in self.parts(Experts):
-            experts.mxfp8 = on
-        for matrices in self.parts(ExpertMatrices):
-            matrices.quantized = on or matrices.master is None
-
-    def unpack_experts(self) -> None:
-        """Give packed experts master weights, so that they can be trained."""
-        for matrices in self.parts(ExpertMatrices):
-            matrices.unpack(self.head.dtype)
-
     def parameter_counts(self) -> tuple[int, int]:
         """All text parameters, and those that multiply one token (the embedding is only looked up)."""
         routed = sum(torch.Size(matrices.shape).numel() for matrices in self.parts(ExpertMatrices))
@@ -197,20 +148,6 @@ class K3Model(LanguageModel):
         active = routed * self.config.experts_per_token // self.config.experts
         return rest + routed, rest + active - self.model.embed_tokens.weight.numel()
 
-    def muon_blocks(self) -> dict[Tensor, int]:
-        blocks: dict[Tensor, int] = {}
-        for part in self.modules():
-            if isinstance(part, Linear) and part.out_features > 1 and part is not self.lm_head:
-                blocks.setdefault(part.weight, 1)
-            elif isinstance(part, vision.Block):
-                blocks[part.wqkv.weight] = 3 * part.heads
-            elif isinstance(part, KDA | MLA):
-                blocks |= part.head_blocks()
-            elif isinstance(part, Experts):
-                halves = (part.gate_up.master, 2), (part.down.master, 1)
-                blocks |= {master: n * part.count for master, n in halves if master is not None}
-        return blocks
-
     def adapter_targets(self) -> list[str]:
         # Decoding folds kv_b_proj's own weight into the query, where an adapter would not be seen.
         return [
@@ -218,10 +155,3 @@ class K3Model(LanguageModel):
             for name, part in self.model.named_modules(prefix="model")
             if isinstance(part, Linear) and not name.endswith(("_res_proj", "kv_b_proj"))
         ]
-
-    def _check_block_sizes(self) -> None:
-        if self.parts(Experts) and (self.config.latent % 32 or self.config.expert_width % 32):
-            raise InputError(
-                "MXFP4 needs routed_expert_hidden_size and moe_intermediate_size to be multiples of 32, "
-                f"not {self.config.latent} and {self.config.expert_width}."
-            )

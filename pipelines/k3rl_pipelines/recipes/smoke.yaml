@@ -8,3 +8,4 @@ rl: {steps: 2, problems: 2, samples: 4, pause_at: 0.5}
 distill: {steps: 2, problems: 9, pause_at: 0.5}
 checkpoint: {seconds: 2}
 eval: {tasks: 4}
+draft: {episodes: 9, steps: 4, batch_tokens: 500, eval_tasks: 1}

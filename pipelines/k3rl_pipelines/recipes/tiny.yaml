@@ -1,4 +1,6 @@
 # The whole recipe on a K3 model of 0.7M parameters, from random weights. It learns on two cores.
+stages: [sft, rl, distill, draft]
+
 model:
   k3:
     vocab_size: 512
@@ -56,3 +58,9 @@ distill:
   optimizer: {lr: 1.0e-3, final_lr: 0}
 
 eval: {tasks: 300}
+
+draft:
+  episodes: 900
+  steps: 200
+  batch_tokens: 1500
+  optimizer: {lr: 1.0e-2, final_lr: 0}

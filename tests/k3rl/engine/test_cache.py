@@ -3,7 +3,7 @@ import random
 import pytest
 import torch
 
-from generating import as_segment, count_tokens_read, generate
+from generating import as_segment, count_tokens_read, generate, with_draft
 from k3rl.engine import BuiltinEngine, EngineConfig, Finish, Request
 from k3rl.engine.pages import PAGE, CacheShape
 from k3rl.errors import InputError
@@ -33,11 +33,13 @@ def assert_nothing_leaked(engine):
     assert not (cache.prefixes._written_back or cache.prefixes._checkpoints or cache.prefixes._owned)
 
 
-@pytest.mark.parametrize("seed", range(8))
-def test_conversations_under_any_pressure_give_the_uncached_results(seed):
+@pytest.mark.parametrize(("seed", "drafts"), [*((seed, False) for seed in range(8)), (0, True), (1, True)])
+def test_conversations_under_any_pressure_give_the_uncached_results(seed, drafts, tmp_path):
     rng, model = random.Random(seed), attention_only() if seed % 2 else small_model()
     pages, host, chunk = rng.choice([10, 14, 40]), rng.choice([0, 6, 200]), rng.choice([7, 64])
-    engine = sized(model, pages, rng.choice([3, 6]), host, prefill_tokens=chunk, routing_replay=True)
+    more = {"draft_path": with_draft(model, tmp_path).draft_path, "draft_tokens": 3} if drafts else {}
+    pages += 5 * drafts  # for its own layer
+    engine = sized(model, pages, rng.choice([3, 6]), host, prefill_tokens=chunk, routing_replay=True, **more)
     starts = [[rng.randrange(64) for _ in range(length)] for length in (1, 17, 33, 40)]
     talks, running, played = {key: list(rng.choice(starts)) for key in range(10)}, {}, []
     while talks:

@@ -1,0 +1,106 @@
+"""Training a draft model to predict what a frozen K3 model would sample."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, Literal, cast
+
+import torch
+from pydantic import Field
+from torch import Tensor
+
+from k3rl.model import pieces
+from k3rl.model.k3 import K3Model
+from k3rl.model.k3.draft import Draft, tapping
+from k3rl.model.layout import Packed
+from k3rl.optim.optimizer import OptimizerConfig
+from k3rl.parallel.spread import spread_of
+from k3rl.settings import Settings
+from k3rl.team import SOLO, Team
+from k3rl.train import unrolling
+from k3rl.train.checkpoint import Checkpoints
+from k3rl.train.sft import fit
+from k3rl.train.stabilizers import Stabilizers
+from k3rl.train.trainer import Metrics, Trainer, TrainerConfig
+from k3rl.trajectory import Segment
+
+_LOSSES = {"acceptance": unrolling.acceptance_loss, "kl": unrolling.kl_loss}
+
+
+class _DraftOptimizer(OptimizerConfig):
+    lr: float = Field(default=1e-3, gt=0)  # the draft starts from random weights
+
+
+class DraftConfig(Settings):
+    steps: int = Field(default=1000, ge=1)
+    batch_tokens: int = Field(default=2048, ge=1)
+    micro_batch_tokens: int = Field(default=2048, ge=1)  # for each rank
+    optimizer: _DraftOptimizer = _DraftOptimizer()
+    unroll: int = Field(default=7, ge=1, le=15)
+    loss: Literal["acceptance", "kl"] = "acceptance"
+    experts: int | None = Field(default=None, ge=1, lt=2**15)  # by default as many as the target's layers have
+    episodes: int = Field(default=1000, ge=0)  # that the target plays; with 0, the draft trains on SFT's data
+    eval_tasks: int = Field(default=16, ge=0)  # of each domain and effort
+
+
+def _passes(target: K3Model, segments: Sequence[Segment], limit: int) -> list[list[Segment]]:
+    """Of about `limit` tokens. The ranks of a sharded target need equally many, so some may have nothing to learn."""
+    passes, size = list[list[Segment]](), limit
+    for segment in segments:
+        if (size := size + len(segment.tokens)) > limit:
+            passes, size = [*passes, []], len(segment.tokens)
+        passes[-1].append(segment)
+    most = max(pieces.holders(target.head).gather([len(passes)]))
+    return passes + [[Segment([0, 0], [False, False])]] * (most - len(passes))
+
+
+@torch.no_grad()
+def read_with(target: K3Model, segments: Sequence[Segment]) -> tuple[Packed, list[Tensor]]:
+    """The layout of the segments but for their last tokens, and what `tapping` shows of them."""
+    device = pieces.working_device(target.head)
+    layout = Packed([len(segment.tokens) - 1 for segment in segments], device)
+    layout.images = [image for segment in segments for image in segment.images]
+    tokens = torch.tensor([token for segment in segments for token in segment.tokens[:-1]], device=device)
+    with tapping(target) as seen:
+        spread_of(target).scorer(tokens, layout, zero := tokens.new_zeros(1), zero, 1.0)
+    return layout, seen
+
+
+def train_draft(
+    draft: Draft,
+    target: K3Model,
+    data: Sequence[Segment],
+    config: DraftConfig,
+    seed: int,
+    team: Team = SOLO,
+    checkpoints: Checkpoints | None = None,
+) -> Iterator[Metrics]:
+    """Train in place, as `train_sft` does. Each member has the whole draft, even if the target is sharded."""
+    head = pieces.whole(target.head).to(draft.head.device)
+    trainer = Trainer(cast(Any, draft), TrainerConfig(optimizer=config.optimizer, qk_clip=None), config.steps, team)
+
+    def learn(segments: list[Segment], weight: float, stabilizers: Stabilizers) -> Iterator[Tensor]:
+        layout, (embeddings, tapped, features) = read_with(target, segments)
+        shared = [previous := draft.previous(tapped, layout), draft.entries(previous, embeddings)]
+        # The chains' gradients gather here, so that each part of them is freed after its own backward pass.
+        previous, known = (x.detach().requires_grad_() for x in shared)
+        for chains in unrolling.find_chains(segments, draft.config.mla_heads, head.device):
+            with stabilizers.watching((chains.steps > 0).flatten().long()):
+                steps = unrolling.unroll(draft, chains, previous, known, embeddings, config.unroll)
+                guessed, places = map(torch.cat, zip(*steps))
+            gradient, sums = unrolling.compare(guessed, features[places], head, _LOSSES[config.loss])
+            guessed.backward(gradient * weight)
+            yield sums
+        if previous.grad is not None:
+            torch.autograd.backward(shared, [previous.grad, known.grad])
+
+    def update(step: int, segments: list[Segment], tokens: int) -> Metrics:
+        sums = head.new_zeros(3, dtype=torch.float32)
+
+        def backward(stabilizers: Stabilizers) -> float:
+            for batch in _passes(target, segments, config.micro_batch_tokens):
+                sums.add_(sum(learn(batch, 1 / (tokens * config.unroll), stabilizers)))
+            team.reduce([sums])
+            return (sums[0] / sums[2]).item()
+
+        return trainer.descend(step, backward) | {"acceptance": (sums[1] / sums[2]).item()}
+
+    return fit(trainer, update, data, config.batch_tokens, seed, checkpoints)
