@@ -7,19 +7,39 @@ run one model definition.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
-from typing import Protocol
+from functools import cached_property, partial
+from typing import NamedTuple, Protocol
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 import k3rl_kernels as kernels
 from k3rl.images import Image
+from k3rl.model.attention import Masks, causal_attention
 
-_MOST_FOLDED = 2**21
 Key = tuple[int, str]  # layer index, and what is kept
 Expand = Callable[[Tensor], tuple[Tensor, Tensor]]  # cache entries [..., heads, width] -> keys, values
+#: The most numbers in the keys and values that are expanded at once from earlier tokens' entries, by kind of device.
+MOST_EXPANDED = {"cpu": 2**26, "cuda": 2**31}
+ALL_HEADS = slice(None)
+
+
+class ByHead(NamedTuple):
+    """An `Expand` from entries that all heads share, which can make a few heads' keys and values at a time."""
+
+    expand: Callable[[Tensor, slice], tuple[Tensor, Tensor]]
+    width: int  # of a head's key and value together
+    watch: Callable[[Tensor, Tensor, "Packed", slice], None]  # is shown those heads' queries and keys
+
+    def __call__(self, entries: Tensor) -> tuple[Tensor, Tensor]:
+        return self.expand(entries, ALL_HEADS)
+
+
+def heads_at_once(heads: int, width: int, earlier: int, device: str) -> int:
+    """Those of a `ByHead` that attend together, when `earlier` tokens precede the ones in hand."""
+    return min(heads, max(1, MOST_EXPANDED.get(device, MOST_EXPANDED["cpu"]) // max(1, earlier * width)))
 
 
 @dataclass
@@ -89,25 +109,6 @@ class _Convolution(torch.autograd.Function):
         return d_x, d_taps
 
 
-def _causal_attention(q: Tensor, k: Tensor, v: Tensor, scale: float, masks: dict[tuple[int, ...], Tensor]) -> Tensor:
-    """One sequence, whose queries [new, heads, d] are the last of its keys [all, heads, d]. Layers share `masks`."""
-    (new, heads, _), (total, key_heads, _) = q.shape, k.shape
-    q, k, v = (x[None].transpose(1, 2) for x in (q, k, v))
-    mask: Tensor | None = None
-    if total > new and q.is_cuda:
-        from torch.nn.attention.bias import causal_lower_right  # slow to import
-
-        mask = causal_lower_right(new, total)
-    elif total > new:
-        # The CPU's kernel is slow on a few queries, so heads that share their keys pose as one longer run of them.
-        folded = heads // key_heads if new * heads * total <= _MOST_FOLDED else 1
-        if (mask := masks.get(key := (new, total, folded))) is None:
-            mask = masks[key] = q.new_full((new, total), -torch.inf).triu_(total - new + 1).repeat(folded, 1)
-        q = q.reshape(1, heads // folded, folded * new, -1)
-    out = F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, scale=scale, enable_gqa=True)
-    return out.reshape(heads, new, -1).transpose(0, 1)
-
-
 class Packed:
     """Sequences end to end with no padding. Each may continue from a `Memory`, and gradients flow into it.
 
@@ -130,12 +131,17 @@ class Packed:
         self.lengths, self.device, self.routes = list(lengths), device, routes
         self.past = list(past or [Memory()] * len(lengths))
         self.memories = [Memory(p.length + n) for p, n in zip(self.past, lengths)] if remember else []
-        self._masks: dict[tuple[int, ...], Tensor] = {}
+        self._masks: Masks = {}
 
     @cached_property
     def positions(self) -> Tensor:
         runs = [torch.arange(p.length, p.length + n) for p, n in zip(self.past, self.lengths)]
         return torch.cat(runs).to(self.device)
+
+    @cached_property
+    def totals(self) -> list[int]:
+        """Each sequence's tokens, with those of its past."""
+        return [past.length + new for past, new in zip(self.past, self.lengths)]
 
     @cached_property
     def sequence_of_token(self) -> Tensor:
@@ -177,11 +183,24 @@ class Packed:
         return whole
 
     def attend(self, layer: int, q: Tensor, entries: Tensor, expand: Expand, scale: float) -> Tensor:
-        whole = self.recall(layer, entries)
-        k, v = expand(torch.cat(whole))
+        whole, heads = torch.cat(self.recall(layer, entries)), q.shape[1]
+        width = expand.width if isinstance(expand, ByHead) else 0
+        if (step := heads_at_once(heads, width, len(whole) - len(q), q.device.type)) == heads:
+            return self._attend_with(q, whole, expand, scale, ALL_HEADS)
+        attend: Callable[..., Tensor] = self._attend_with
+        if torch.is_grad_enabled():  # a long past is kept only as its entries, and expanded again for the gradient
+            attend = partial(checkpoint, attend, use_reentrant=False, preserve_rng_state=False)
+        parts = enumerate(q.split(step, 1))
+        return torch.cat([attend(own, whole, expand, scale, slice(n * step, (n + 1) * step)) for n, own in parts], 1)
+
+    def _attend_with(self, q: Tensor, whole: Tensor, expand: Expand, scale: float, heads: slice) -> Tensor:
+        if isinstance(expand, ByHead):
+            k, v = expand.expand(whole, heads)
+            expand.watch(q, k, self, heads)
+        else:
+            k, v = expand(whole)
         d_qk, d_v = q.shape[-1], v.shape[-1]
         if d_qk != d_v:  # the fused kernels, which hold no [length, length] tensor, need equal widths
             q, k, v = (F.pad(x, (0, max(d_qk, d_v) - x.shape[-1])) for x in (q, k, v))
-        totals = [len(kept) for kept in whole]
-        parts = zip(q.split(self.lengths), k.split(totals), v.split(totals))
-        return torch.cat([_causal_attention(*part, scale, self._masks) for part in parts])[..., :d_v]
+        parts = zip(q.split(self.lengths), k.split(self.totals), v.split(self.totals))
+        return torch.cat([causal_attention(*part, scale, self._masks) for part in parts])[..., :d_v]

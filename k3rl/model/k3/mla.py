@@ -1,11 +1,13 @@
 """Gated multi-head latent attention, with no positional encoding."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
+from k3rl.model.attention import largest_logits
 from k3rl.model.k3.blocks import Linear, RMSNorm
 from k3rl.model.k3.config import K3Config
-from k3rl.model.layout import Layout, Packed
+from k3rl.model.layout import ALL_HEADS, ByHead, Layout, Packed
 
 _LATENT_EPS = 1e-6
 
@@ -43,25 +45,26 @@ class MLA(nn.Module):
         latent, shared_key = self.kv_a_proj_with_mqa(x).split([config.kv_rank, config.shared_key_dim], -1)
         entries = torch.cat([self.kv_a_layernorm(latent), shared_key], -1)[:, None]
 
-        def expand(remembered: Tensor) -> tuple[Tensor, Tensor]:
-            k, v = self._keys_and_values(remembered)
-            if self.watch and isinstance(layout, Packed):
-                self._note_largest_logits(q.detach(), k.detach(), layout, *self.watch)
-            return k, v
-
         if layout.absorbs:
             out = self._attend_absorbed(q, entries, layout).flatten(1)
         else:
+            width = 2 * max(q.shape[-1], config.value_dim)
+            expand = ByHead(self._keys_and_values, width, self._note_largest_logits)
             out = layout.attend(self.layer, q, entries, expand, self.scale).flatten(1)
         return self.o_proj(out * self.g_proj(x).sigmoid() if config.mla_gate else out)
 
-    def _keys_and_values(self, entries: Tensor) -> tuple[Tensor, Tensor]:
+    def _keys_and_values(self, entries: Tensor, heads: slice) -> tuple[Tensor, Tensor]:
         """[tokens, 1, rank + shared] -> keys and values, [tokens, heads, d]."""
         config = self.config
         latent, shared_key = entries.split([config.kv_rank, config.shared_key_dim], -1)
-        both = self.kv_b_proj(latent.squeeze(1)).unflatten(-1, (config.mla_heads, -1))
-        k, v = both.split([config.key_dim, config.value_dim], -1)
-        return torch.cat([k, shared_key.expand(-1, config.mla_heads, -1)], -1), v
+        if heads == ALL_HEADS:
+            both = self.kv_b_proj(latent.squeeze(1))
+        else:
+            rows = self.kv_b_proj.weight.unflatten(0, (config.mla_heads, -1))[heads]
+            both = F.linear(latent.squeeze(1), rows.flatten(0, 1))
+        widths = [config.key_dim, config.value_dim]
+        k, v = both.unflatten(-1, (-1, sum(widths))).split(widths, -1)
+        return torch.cat([k, shared_key.expand(-1, k.shape[1], -1)], -1), v
 
     def _attend_absorbed(self, q: Tensor, entries: Tensor, layout: Layout) -> Tensor:
         """Move `kv_b_proj` onto the query and the output, so that a step reads only the cached latents."""
@@ -73,16 +76,14 @@ class MLA(nn.Module):
         latents = layout.attend(self.layer, q, entries, lambda kept: (kept, kept[..., : config.kv_rank]), self.scale)
         return (latents.transpose(0, 1) @ to_value.mT).transpose(0, 1)
 
-    def _note_largest_logits(self, q: Tensor, k: Tensor, layout: Packed, threshold: float, largest: Tensor) -> None:
-        # |q||k| bounds every logit, and usually shows at once that no head needs clipping.
-        if (q.norm(dim=-1).amax(0) * k.norm(dim=-1).amax(0) * self.scale).max() <= threshold:
+    def _note_largest_logits(self, q: Tensor, k: Tensor, layout: Packed, heads: slice) -> None:
+        if not self.watch:
             return
-        totals = [past.length + new for past, new in zip(layout.past, layout.lengths)]
-        for queries, keys in zip(q.split(layout.lengths), k.split(totals)):
-            for first in range(0, len(queries), 256):
-                logits = queries[first : first + 256].transpose(0, 1) @ keys.permute(1, 2, 0)
-                logits.tril_(len(keys) - len(queries) + first)
-                torch.maximum(largest, logits.amax((1, 2)) * self.scale, out=largest)
+        q, k, threshold, largest = q.detach(), k.detach(), self.watch[0], self.watch[1][heads]
+        # |q||k| bounds every logit, and usually shows at once that no head needs clipping.
+        if (q.norm(dim=-1).amax(0) * k.norm(dim=-1).amax(0) * self.scale).max() > threshold:
+            for queries, keys in zip(q.split(layout.lengths), k.split(layout.totals)):
+                torch.maximum(largest, largest_logits(queries, keys) * self.scale, out=largest)
 
     def head_blocks(self) -> dict[Tensor, int]:
         return {proj.weight: self.config.mla_heads for proj in (self._query_proj, self.kv_b_proj)}

@@ -1,4 +1,4 @@
-"""Log-probabilities of chosen tokens, a slice of the vocabulary at a time."""
+"""Log-probabilities of chosen tokens, a tile of the tokens and the vocabulary at a time."""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,7 +9,7 @@ from torch import Tensor
 from k3rl_kernels.cpu.products import product
 from k3rl_kernels.eager.overhead import call
 
-SLICE = 2048
+ROWS, SLICE = 4096, 2048
 MOST_KEPT = 2**26  # logits that wait for the backward pass, which computes any others again
 
 
@@ -41,7 +41,7 @@ def _logits(hidden: Tensor, rows: Tensor, temperature: float) -> Tensor:
 
 class _Logprobs(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, head: Tensor, targets: Tensor, temperature: float) -> Tensor:
+    def forward(ctx: Any, hidden: Tensor, head: Tensor, targets: Tensor, temperature: float, keep: bool) -> Tensor:
         chosen = hidden.new_zeros(len(hidden), 1, dtype=torch.float32)
         total = torch.full_like(chosen, -torch.inf)
         ctx.kept = {}
@@ -51,7 +51,7 @@ class _Logprobs(torch.autograd.Function):
             chosen = torch.where(inside, logits.gather(1, column), chosen)
             top = logits.amax(1, keepdim=True)
             total = torch.logaddexp(total, logits.sub_(top).exp_().sum(1, keepdim=True).log_() + top)
-            if ctx.needs_input_grad[0] and len(hidden) * (first + SLICE) <= MOST_KEPT:
+            if keep and ctx.needs_input_grad[0] and len(hidden) * (first + SLICE) <= MOST_KEPT:
                 ctx.kept[first] = logits, top
         ctx.temperature = temperature
         ctx.save_for_backward(hidden, head, targets, total)
@@ -71,8 +71,9 @@ class _Logprobs(torch.autograd.Function):
             d_logits = weights.mul_(-d_out * (top - total).exp())
             return d_logits.scatter_add_(1, column, d_out * inside).to(head.dtype)
 
-        return *gradients(hidden, head, ctx.needs_input_grad[1], SLICE, d_logits_of), None, None
+        return *gradients(hidden, head, ctx.needs_input_grad[1], SLICE, d_logits_of), None, None, None
 
 
 def token_logprobs(hidden: Tensor, head: Tensor, targets: Tensor, temperature: float) -> Tensor:
-    return call(_Logprobs, hidden, head, targets, temperature)
+    parts = enumerate(zip(hidden.split(ROWS), targets.split(ROWS)))
+    return torch.cat([call(_Logprobs, rows, head, chosen, temperature, n == 0) for n, (rows, chosen) in parts])

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from k3rl.model.k3 import K3Config
+from k3rl.model.layout import heads_at_once
 from k3rl_kernels.eager import logprobs
 from k3rl_kernels.eager.kda import CHUNK
 
@@ -64,8 +65,7 @@ class Pass:
     def attention(self, heads: int, key_heads: int, width: int) -> Cost:
         """The fused kernel keeps q, k, v and its output, and makes a gradient of each, which is copied once more."""
         own, keys = 2 * heads * width * self.tokens, 2 * key_heads * width * self.context
-        mask = self.tokens * self.context if self.context > self.tokens and not self.gpu else 0
-        return Cost(self.size * (own + keys + mask), self.size * (own + 2 * keys) + mask)
+        return Cost(self.size * (own + keys), self.size * (own + 2 * keys))
 
     def situ_glu(self, width: int) -> Cost:
         if self.gpu:
@@ -76,9 +76,12 @@ class Pass:
         """As if every token had a loss."""
         if not sliced:
             return self.each(FP32 * vocab, 3 * FP32 * vocab)
-        a_slice = 2 * (self.size * min(vocab, _GPU_SLICE) if self.gpu else FP32 * min(vocab, logprobs.SLICE))
-        cost = self.each(self.size * hidden, a_slice + (FP32 + self.size) * hidden)
-        return cost if self.gpu else Cost(cost.kept + FP32 * min(self.tokens * vocab, logprobs.MOST_KEPT), cost.working)
+        cost = self.each(self.size * hidden, (FP32 + self.size) * hidden)
+        if self.gpu:
+            return Cost(cost.kept, cost.working + 2 * self.size * min(vocab, _GPU_SLICE) * self.tokens)
+        rows = min(self.tokens, logprobs.ROWS)
+        kept, tile = min(rows * vocab, logprobs.MOST_KEPT), rows * min(vocab, logprobs.SLICE)
+        return Cost(cost.kept + FP32 * kept, cost.working + 2 * FP32 * tile)
 
 
 def _mix(p: Pass, hidden: int, values: int) -> Cost:
@@ -111,6 +114,17 @@ def _kda(p: Pass, c: K3Config) -> list[Cost]:
     ]
 
 
+def _latent_attention(p: Pass, c: K3Config) -> Cost:
+    heads, width = c.mla_heads, max(c.key_dim + c.shared_key_dim, c.value_dim)  # padded to one width
+    few = heads_at_once(heads, 2 * width, p.context - p.tokens, "cuda" if p.gpu else "cpu")
+    attention = p.attention(few, few, width)
+    if few == heads:
+        return Cost(attention.kept + (0 if p.rank else p.size * c.kv_rank * p.context), attention.working)
+    # The latents are kept with the queries. Their gradient is a sum, a part and that part's two halves.
+    latents, queries = p.size * (c.kv_rank + c.shared_key_dim) * p.context, p.size * heads * width * p.tokens
+    return Cost(latents + queries, attention.peak + 3 * latents + 2 * queries)
+
+
 def _mla(p: Pass, c: K3Config) -> list[Cost]:
     query, out = c.key_dim + c.shared_key_dim, c.mla_heads * c.value_dim
     first = (c.q_rank or c.mla_heads * query, c.kv_rank + c.shared_key_dim, *([out] if c.mla_gate else []))
@@ -118,8 +132,7 @@ def _mla(p: Pass, c: K3Config) -> list[Cost]:
         p.linear(c.hidden, *first),
         *([p.norm(c.q_rank), p.linear(c.q_rank, c.mla_heads * query)] if c.q_rank else []),
         p.norm(c.kv_rank),
-        Cost(0 if p.rank else p.size * c.kv_rank * p.context),
-        p.attention(c.mla_heads, c.mla_heads, max(query, c.value_dim)),  # padded to one width
+        _latent_attention(p, c),
         p.each(2 * p.size * out * c.mla_gate),
         p.linear(out, c.hidden),
     ]
