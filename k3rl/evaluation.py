@@ -1,6 +1,7 @@
 """Success on held-out tasks, and how sure one can be of it."""
 
 import math
+from collections.abc import Sequence
 from itertools import islice
 from statistics import fmean, pvariance
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 from pydantic import Field
 
 from k3rl.chat import Effort
+from k3rl.curriculum import dealt
 from k3rl.env import Environment, Task
 from k3rl.errors import InputError, RunError
 from k3rl.rollout import Ending, Episode, scored
@@ -23,10 +25,16 @@ class EvalConfig(Settings):
 
 
 def held_out_episodes(
-    environment: Environment, domain: str, effort: Effort, count: int, seed: int, samples: int = 1
+    environment: Environment,
+    domain: str,
+    effort: Effort,
+    count: int,
+    seed: int,
+    samples: int = 1,
+    lengths: Sequence[int] = (),
 ) -> list[Episode]:
     """`samples` attempts in a row at each task. For one seed, every model and effort gets the same tasks."""
-    tasks = list(islice(environment.tasks("eval", seed), count))
+    tasks = dealt(islice(environment.tasks("eval", seed), count), lengths)
     if not tasks:
         raise InputError(f"{type(environment).__name__} has no held-out tasks.")
 
@@ -84,6 +92,8 @@ def summarize(played: list[Episode], samples: int = 1) -> dict[str, Any]:
     sources = sorted({attempts[0].task.source for attempts in tasks} - {""})
     parts = {name: _cell([attempts for attempts in tasks if attempts[0].task.source == name]) for name in sources}
     cell = _cell(tasks) | {"lost": len(played) - sum(map(len, tasks))} | ({"environments": parts} if parts else {})
+    for length in sorted({attempts[0].task.length for attempts in tasks} - {0}):
+        cell.setdefault("lengths", {})[str(length)] = _cell([a for a in tasks if a[0].task.length == length])
     return cell | ({"samples": samples, "pass_at": _pass_rates(tasks, samples)} if samples > 1 else {})
 
 

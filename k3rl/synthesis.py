@@ -23,10 +23,10 @@ class SynthesisConfig(Settings):
 
 
 def plan_episodes(
-    environment: Environment, domain: str, count: int, seed: int, efforts: Sequence[Effort] = EFFORTS
+    environment: Environment, domain: str, count: int, seed: int, efforts: Sequence[Effort] = EFFORTS, length: int = 0
 ) -> Iterator[Episode]:
     for n, task in zip(range(count), environment.training_stream(derive("synth", seed, domain))):
-        yield Episode(domain, task, efforts[n % len(efforts)], own := derive("synth", seed, domain, n), own)
+        yield Episode(domain, task.at(length), efforts[n % len(efforts)], own := derive("synth", seed, domain, n), own)
 
 
 async def play_turns(

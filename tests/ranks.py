@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 import k3rl_kernels
 from k3rl.errors import RunError
-from k3rl.model import pieces
+from k3rl.model import attention, layout, pieces
 from k3rl.model.store import load_model, save_model
 from k3rl.optim import muon
 from k3rl.optim.optimizer import OptimizerConfig
@@ -48,6 +48,7 @@ class Case:
     adapter: bool = False
     qat: bool = False
     dtype: torch.dtype = torch.float32
+    long: bool = False  # whether the ranks treat any past as a long one
 
     @property
     def task(self):
@@ -123,6 +124,10 @@ def scores(model, team=SOLO):
 def train(case, folder, team):
     """A step from the start; then one from the single process's checkpoint, which is saved both ways."""
     trainer, out = case.trainer(folder, team), folder / case.name
+    patch = pytest.MonkeyPatch()
+    if case.long:
+        patch.setitem(layout.MOST_EXPANDED, "cpu", 0)
+        patch.setattr(attention, "MOST_MASKED", 0)
     held = sum(pieces.local(x).numel() for x in trainer.model.state_dict().values())
     with pytest.raises(RunError, match="non-finite"):  # on one rank, and all must stop with nothing changed
         trainer.update(0, list(share(2, team).values()), lambda x, _: x * torch.nan, 60)
@@ -139,6 +144,7 @@ def train(case, folder, team):
             lora.save_adapter(trainer.model, out / "adapter", f"../../{case.model}")
             lora.merge_adapter(trainer.model)
         save_model(trainer.model, out / "model", training_state=True)
+    patch.undo()
     if team.leads:
         torch.save(result, out / "result.pt")
 

@@ -34,6 +34,7 @@ BUILT_IN = {
     "assistant": "k3rl_envs.assistant:Assistant",
     "web": "k3rl_envs.web:Web",
     "judged": "k3rl_envs.judge:Judged",
+    "long-context": "k3rl_envs.long_context:LongContext",
     "reasoning-gym": "k3rl_envs.adapters.reasoning_gym:ReasoningGym",
     "verifiers": "k3rl_envs.adapters.verifiers:Verifiers",
     "reward-function": "k3rl_envs.adapters.reward_function:RewardFunction",

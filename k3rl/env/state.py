@@ -5,7 +5,7 @@ import hashlib
 import json
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Self
 
@@ -16,25 +16,36 @@ from k3rl_sandbox import Sandbox, Sandboxes
 
 @dataclass(frozen=True)
 class Task:
-    """The policy sees `images` and `prompt`. `data` is JSON that only the environment sees."""
+    """The policy sees `images` and `prompt`. `data` is JSON that only the environment sees.
+
+    A task that can be made at any length has one: the tokens that its episode should fill, the reply included.
+    A curriculum changes it, so it is no part of the task's `id`.
+    """
 
     prompt: str
     data: dict[str, Any] = field(default_factory=dict)
     source: str = ""  # set by a mixture: which of its environments made the task
     images: Sequence[Image] = ()
+    length: int = 0
 
     @cached_property
     def id(self) -> str:
         content = [self.prompt, self.data, *(image.digest for image in self.images)]
         return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:16]
 
+    def at(self, length: int) -> Self:
+        """The same task at another `length`, if neither that nor its own is 0."""
+        return replace(self, length=length) if self.length and length else self
+
     def to_json(self) -> dict[str, Any]:
         images = {"images": [image.urls for image in self.images]} if self.images else {}
-        return {"prompt": self.prompt, "data": self.data, "source": self.source} | images
+        length = {"length": self.length} if self.length else {}
+        return {"prompt": self.prompt, "data": self.data, "source": self.source} | images | length
 
     @classmethod
     def from_json(cls, row: dict[str, Any]) -> Self:
-        return cls(row["prompt"], row["data"], row["source"], tuple(map(Image.from_url, row.get("images", ()))))
+        images = tuple(map(Image.from_url, row.get("images", ())))
+        return cls(row["prompt"], row["data"], row["source"], images, row.get("length", 0))
 
 
 @dataclass(frozen=True)
@@ -68,6 +79,8 @@ class State:
     cleanup: AsyncExitStack = field(default_factory=AsyncExitStack)  # unwound when the episode ends
     opener: Callable[[], Awaitable[Sandbox]] | None = None  # instead of `sandboxes.start`
     box: Sandbox | None = None
+    #: The tokens of a prompt with this text. Where there is no model, as in a demonstration, each byte counts as one.
+    tokens_in: Callable[[str], int] = lambda text: len(text.encode())
     _opening: asyncio.Lock = field(default_factory=asyncio.Lock, repr=False)
 
     async def sandbox(self) -> Sandbox:

@@ -16,6 +16,7 @@ from k3rl.rollout.runner import Runner
 from k3rl.team import SOLO, Team
 
 FORMAT = 1
+_MOST_TOKENS = 2**25  # of a batch's tasks that state their length, since every member holds them all
 #: Plays episodes in place, calling back with each one that ends, until it is told to stop. Every member calls it.
 Play = Callable[[Sequence[Episode], Callable[[Episode], None], Callable[[], bool]], None]
 
@@ -27,6 +28,13 @@ def play_with(runner: Runner, temperature: float = 1.0, verify: bool = True) -> 
         runner.play(episodes, temperature, verify, record, stop)
 
     return play
+
+
+def _within_tokens(episodes: Iterator[Episode]) -> Iterator[Episode]:
+    tokens = 0
+    while tokens < _MOST_TOKENS and (episode := next(episodes, None)):
+        tokens += episode.task.length
+        yield episode
 
 
 @dataclass
@@ -47,7 +55,7 @@ class Ledger:
     def played(self, name: str, episodes: Iterable[Episode], play: Play) -> Iterator[Episode]:
         """The episodes in their order, each from the log or else from `play`."""
         stream, first = iter(episodes), 0
-        while batch := list(islice(stream, self.batch * self.team.size)):
+        while batch := list(_within_tokens(islice(stream, self.batch * self.team.size))):
             batch = self._complete(f"{name}.{first}-{first + len(batch)}", batch, play)
             if not first:
                 require_scores(batch)

@@ -8,9 +8,10 @@ import logging
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from k3rl.chat import images_in
+from k3rl.chat import Conversation, Message, images_in
 from k3rl.engine import Completion, Request
 from k3rl.env import Context, State
+from k3rl.errors import InputError
 from k3rl.files import is_full_disk
 from k3rl.rollout.episode import Ending, Episode
 from k3rl.rollout.failures import FAILURES, goes_again, rewarding
@@ -43,6 +44,11 @@ class Player:
         temperature: float,
         verifiers: asyncio.Semaphore | None,
     ) -> None:
+        if episode.task.length > runner.config.max_context:
+            raise InputError(
+                f"A task of {episode.domain} has {episode.task.length} tokens, but the context holds "
+                f"{runner.config.max_context} (rollout.max_context, or the model's own). Lower its length."
+            )
         self.key, self.episode, self._saved = key, episode, saved
         self._runner, self._temperature, self._verifiers = runner, temperature, verifiers
         self._environment = runner.environments[episode.domain].for_task(episode.task)
@@ -104,7 +110,8 @@ class Player:
             journal.box = await state.sandboxes.start()
             return journal
 
-        state.data, state.opener = saved.data, start
+        state.data, state.opener, chat = saved.data, start, self._runner.chat
+        state.tokens_in = lambda text: len(chat.prompt(Conversation([Message("user", text)])))
         if folder and (folder / SANDBOX).exists():
             journal.box, state.box = await state.sandboxes.restore(folder / SANDBOX), journal
         return state

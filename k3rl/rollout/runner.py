@@ -2,10 +2,12 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from k3rl.chat import ChatFormat
+from k3rl.curriculum import Curriculum, Tokens
 from k3rl.engine import Engine
 from k3rl.env import Environment
 from k3rl.rollout.episode import Episode
@@ -17,11 +19,21 @@ from k3rl_sandbox import Sandboxes
 
 class RolloutConfig(Settings):
     max_tokens: int = Field(default=256, ge=1)  # generated in one episode, at every effort
-    max_context: int = Field(default=8192, ge=2)
+    max_context: Tokens = 8192
+    curriculum: Curriculum = Curriculum()
     max_episodes: int = Field(default=256, ge=1)  # in flight on one worker
     sandbox_retries: int = Field(default=2, ge=0)  # of one episode, since it was last saved
     reward_seconds: float = Field(default=REWARD_SECONDS, gt=0)  # for one call of `score` or `rank`
     checkpoint_ticks: int = Field(default=256, ge=1)  # decoding steps between a deterministic step's safe points
+
+    @model_validator(mode="after")
+    def _holds_its_curriculum(self) -> Self:
+        if (longest := max(self.curriculum.lengths, default=0)) > self.max_context:
+            raise ValueError(
+                f"curriculum.lengths reach {longest} tokens, but max_context is {self.max_context}. "
+                "Raise rollout.max_context, or shorten rollout.curriculum.lengths"
+            )
+        return self
 
 
 @dataclass

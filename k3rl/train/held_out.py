@@ -3,6 +3,7 @@
 import logging
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from statistics import fmean
 from typing import Self
 
@@ -66,10 +67,11 @@ def success_on(
     runner: Runner, cells: Sequence[tuple[str, Effort]], tasks: int, temperature: float, seed: int, team: Team
 ) -> Measure:
     """The same tasks each time. Their seed is not the final evaluation's, which a choice among them would flatter."""
+    lengths = runner.config.curriculum.lengths
 
     def measure(step: int) -> Metrics:
-        own = derive("during training", seed)
-        drawn = [e for d, effort in cells for e in held_out_episodes(runner.environments[d], d, effort, tasks, own)]
+        draw = partial(held_out_episodes, count=tasks, seed=derive("during training", seed), lengths=lengths)
+        drawn = [e for d, effort in cells for e in draw(runner.environments[d], d, effort)]
         runner.play(episodes := team.share(drawn), temperature)
         if runner.deterministic:  # as after a restart, the engine remembers nothing of them
             runner.engine.weights_changed(step)

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from itertools import count
 from pathlib import Path
 from statistics import fmean
@@ -67,15 +68,21 @@ def train_policy(
 ) -> Iterator[Metrics]:
     """Train in place, from the latest checkpoint if there is one, yielding after each step.
 
-    `problem(n)` gives the nth group, unplayed. `rank` sees complete groups first, perhaps more than once, and may
-    mark episodes lost. Every member calls `advantages` at every step, even with no groups.
+    `problem(n)` gives the nth group, unplayed; it keeps the curriculum's length of the step that draws it.
+    `rank` sees complete groups first, perhaps more than once, and may mark episodes lost.
+    Every member calls `advantages` at every step, even with no groups.
     """
     trainer, engine, empty = Trainer(model, config, config.steps, team), runner.engine, 0
+    curriculum, length = runner.config.curriculum, 0
     overlaps = runner.separate and not runner.deterministic and config.max_staleness > 0
     gpu = torch.cuda.current_device() if torch.cuda.is_initialized() else -1  # which a new thread does not inherit
     helper = ThreadPoolExecutor(1, initializer=torch.cuda.set_device, initargs=(gpu,))
     with Scheduler(runner, config.temperature, verify) as scheduler, helper:
-        rollouts = PartialRollouts(scheduler, problem, config.problems, config.samples, team)
+
+        def grown(n: int) -> Group:
+            return [replace(episode, task=episode.task.at(length)) for episode in problem(n)]
+
+        rollouts = PartialRollouts(scheduler, grown, config.problems, config.samples, team)
 
         def read(folder: Path, reached: Progress) -> None:
             trainer.load(folder)
@@ -111,6 +118,7 @@ def train_policy(
         in_step, paused = start.in_step, start.paused
         for step in range(start.step, config.steps):
             started, resumed = time.perf_counter(), sum(episode.begun for episode in scheduler.unfinished)
+            length = curriculum.at(step, config.steps)
             if in_step:  # some have begun or ended since
                 resumed = paused if team.leads else 0
             else:
@@ -127,6 +135,7 @@ def train_policy(
             rank(finished)
             groups = list(filter(None, map(scored, finished)))
             if in_step:  # the next step's episodes play on the old weights. Only the helper talks to the team meanwhile
+                length = curriculum.at(step + 1, config.steps)
                 rollouts.top_up()
                 scheduler.play((learning := helper.submit(learn, step, groups)).done)
                 judged, updated = learning.result()
@@ -147,6 +156,7 @@ def train_policy(
                 | {name: fmean(outcome[name] for outcome in outcomes if name in outcome) for name in names}
                 | {name: sum(own[name] for own in counts) for name in counts[0]}
                 | updated
+                | ({"length": curriculum.at(step, config.steps)} if length else {})
                 | ({"refilled": refilled} if refill else {})
                 | {"rollout_seconds": played - started, "update_seconds": time.perf_counter() - played}
             )
@@ -164,6 +174,8 @@ def _next_safe_point(runner: Runner, checkpoints: Checkpoints | None) -> Callabl
 def _outcome(episode: Episode, verified: bool) -> Metrics:
     endings = {str(ending): episode.ending is ending for ending in (Ending.TRUNCATED, Ending.MALFORMED, Ending.DIED)}
     tokens: Metrics = {"mean_tokens": episode.trajectory.generated_tokens}
+    if episode.task.length:
+        tokens["prompt_tokens"] = [*episode.trajectory.segments[0].loss_mask, True].index(True)
     source = episode.task.source
     own = {f"success/{source}": episode.success, f"reward/{source}": episode.reward} if source else {}
     return tokens | endings | (own | {"success": episode.success} if verified else {})

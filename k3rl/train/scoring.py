@@ -24,13 +24,14 @@ _WORTH_SHARING = 0.15
 
 
 class _Span(NamedTuple):
-    """The tokens of a segment that are read as one sequence."""
+    """The tokens of a segment that are read as one sequence. On other ranks than its owner, only images are there."""
 
     segment: Segment
     start: int
     end: int
     repeats: int = 1  # the segments that it stands for
     owner: int = 0  # the rank of the context team that it came from
+    route_bytes: int = 0  # of each token
 
 
 #: A rank with nothing to read still has to join the others' exchanges.
@@ -42,12 +43,16 @@ def _prompt(segment: Segment) -> tuple[int, ...]:
     return tuple(segment.tokens[: segment.loss_mask.index(True, 1) - 1])
 
 
-def _routes(spans: Sequence[_Span], own: slice, device: torch.device) -> Tensor | None:
-    """The sampler's routes for this rank's tokens; -1 where it left none."""
-    if not (width := max((len(span.segment.routes[0]) for span in spans if span.segment.routes), default=0)):
-        return None
-    rows = b"".join(b"".join(s.routes[start:end]).ljust((end - start) * width, b"\xff") for s, start, end, *_ in spans)
-    return torch.tensor(np.frombuffer(rows, np.int16).reshape(-1, width // 2)[own], dtype=torch.long, device=device)
+def _steps(spans: Sequence[_Span]) -> np.ndarray:
+    """[tokens, 3]: each input, the token after it, and whether that one has a loss."""
+    columns = ([s.tokens[a:b], s.tokens[a + 1 : b + 1], s.loss_mask[a + 1 : b + 1]] for s, a, b, *_ in spans)
+    return np.concatenate([np.empty((3, 0), int), *columns], 1).T
+
+
+def _routes(spans: Sequence[_Span], width: int) -> np.ndarray:
+    """The sampler's routes as bytes, [tokens, width]; -1 where it left none."""
+    rows = (b"".join(s.routes[start:end]).ljust((end - start) * width, b"\xff") for s, start, end, *_ in spans)
+    return np.frombuffer(b"".join(rows), np.uint8).reshape(-1, width)
 
 
 def _share_prompts(spans: list[_Span]) -> tuple[list[_Span], list[int | None]]:
@@ -64,17 +69,27 @@ def _share_prompts(spans: list[_Span]) -> tuple[list[_Span], list[int | None]]:
 
 
 class MicroBatch:
-    """One pass through the model. Ranks that divide the context all hold the same spans, and read a run each."""
+    """One pass through the model. Ranks that divide the context make it together, and each is sent only its run."""
 
     def __init__(self, model: LanguageModel, spans: list[_Span]) -> None:
         self._spread, device = spread_of(model), pieces.working_device(model.head)
         team = self._spread.context
         spans, follows = _share_prompts(spans) if team.size == 1 else (spans, [])
-        spans = spans + [_FILLER] * (team.size - sum(span.end - span.start for span in spans))
-        lengths = [span.end - span.start for span in spans]
+        missing = team.size - sum(span.end - span.start for span in spans)
+        spans = spans + [_FILLER._replace(owner=team.size - 1)] * missing  # so that the owners stay in order
+        lengths, mine = [span.end - span.start for span in spans], [s for s in spans if s.owner == team.rank]
         bounds = cuts(sum(lengths), team.size)
-        own = slice(*bounds[team.rank : team.rank + 2])
-        routes = _routes(spans, own, device)
+        own, owner = slice(*bounds[team.rank : team.rank + 2]), np.repeat([span.owner for span in spans], lengths)
+        givers, readers = owner[own], np.repeat(range(team.size), np.diff(bounds))[owner == team.rank]
+
+        def counts(ranks: np.ndarray) -> list[int]:
+            return np.bincount(ranks, minlength=team.size).tolist()
+
+        def to_readers(rows: np.ndarray) -> Tensor:
+            return team.exchange(torch.tensor(rows, device=device), counts(readers), counts(givers))
+
+        width, steps = max(span.route_bytes for span in spans), _steps(mine)
+        routes = to_readers(_routes(mine, width)).view(torch.int16).long() if width else None
         if team.size > 1:
             self._layout: Packed = Divided(lengths, device, team, routes)
         elif follows:
@@ -83,19 +98,13 @@ class MicroBatch:
             self._layout = Packed(lengths, device, routes=routes)
         self._layout.images = [image for span in spans for image in span.segment.images]
 
-        inputs = np.concatenate([s.tokens[start:end] for s, start, end, *_ in spans])
-        targets = np.concatenate([s.tokens[start + 1 : end + 1] for s, start, end, *_ in spans])
-        wanted = np.concatenate([s.loss_mask[start + 1 : end + 1] for s, start, end, *_ in spans]).astype(bool)
-        owner = np.repeat([span.owner for span in spans], lengths)[wanted]
-        reader = np.repeat(range(team.size), np.diff(bounds))[wanted]
-        self._send = np.bincount(owner[reader == team.rank], minlength=team.size).tolist()
-        self._receive = np.bincount(reader[owner == team.rank], minlength=team.size).tolist()
-        rows = wanted[own].nonzero()[0] if wanted[own].any() else np.zeros(1, int)  # the head needs a row
-        repeats = np.repeat([span.repeats for span in spans], lengths)
-        #: `repeats` [tokens]: the number of segments that each token of this rank's stands for.
-        self._inputs, self._rows, self._targets, self.repeats = (
-            torch.tensor(x, device=device) for x in (inputs[own], rows, targets[own][rows].clip(0), repeats[own])
-        )
+        self._inputs, targets, wanted = to_readers(steps).T.contiguous()
+        rows = wanted.nonzero()[:, 0]
+        self._send, self._receive = counts(givers[rows.cpu().numpy()]), counts(readers[steps[:, 2] > 0])
+        self._rows = rows if len(rows) else rows.new_zeros(1)  # the head needs a row
+        self._targets = targets[self._rows].clamp(min=0)
+        #: [tokens]: the number of segments that each token of this rank's stands for.
+        self.repeats = torch.tensor(np.repeat([span.repeats for span in spans], lengths)[own], device=device)
 
     def logprobs(self, temperature: float) -> Tensor:
         """[this rank's loss tokens], segment after segment."""
@@ -104,14 +113,18 @@ class MicroBatch:
 
 
 def _runs(spans: list[_Span], limit: int, sharing: bool) -> Iterator[list[_Span]]:
-    """Runs of about `limit` tokens, counting a repeated prompt once. A longer segment goes alone."""
+    """Runs of about `limit` tokens, counting a repeated prompt once.
+
+    A longer segment goes alone, unless its prompt is that long: then `limit` tokens may follow the prompt.
+    """
     first, tokens, seen = 0, 0, set[tuple[int, ...]]()
-    for index, (segment, *_) in enumerate(spans):
-        prompt = _prompt(segment) if sharing else ()
-        cost = len(segment.tokens) - (len(prompt) if prompt in seen else 0)
-        if tokens and tokens + cost > limit:
+    for index, span in enumerate(spans):
+        prompt = _prompt(span.segment) if sharing else ()
+        shared = len(prompt) if prompt in seen else 0
+        cost = span.end + 1 - shared
+        if tokens and tokens + cost > limit + (shared if shared >= limit else 0):
             yield spans[first:index]
-            first, tokens, seen, cost = index, 0, set(), len(segment.tokens)
+            first, tokens, seen, cost = index, 0, set(), span.end + 1
         tokens += cost
         seen.add(prompt)
     if spans:
@@ -121,7 +134,9 @@ def _runs(spans: list[_Span], limit: int, sharing: bool) -> Iterator[list[_Span]
 def micro_batches(model: LanguageModel, segments: Sequence[Segment], limit: int) -> Iterator[MicroBatch]:
     """Passes of about `limit` tokens a rank. Every segment needs a loss token, and none may come first."""
     team = spread_of(model).context
-    spans = team.gather([_Span(segment, 0, len(segment.tokens) - 1, owner=team.rank) for segment in segments])
+    own = [_Span(s, 0, len(s.tokens) - 1, 1, team.rank, len(s.routes[0]) if s.routes else 0) for s in segments]
+    outlines, unread = team.gather([s._replace(segment=Segment(images=s.segment.images)) for s in own]), iter(own)
+    spans = [next(unread) if span.owner == team.rank else span for span in outlines]
     runs = list(_runs(spans, limit * team.size, sharing=team.size == 1))
     passes = max(pieces.holders(model.head).gather([len(runs)]))
     return (MicroBatch(model, run) for run in runs + [[]] * (passes - len(runs)))

@@ -1,7 +1,7 @@
 """Reasoning effort: each problem's base budget, and the reward of a trajectory that overspends."""
 
-from collections.abc import Iterable, Iterator
-from itertools import groupby
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import groupby, product
 from statistics import fmean
 from typing import NamedTuple
 
@@ -40,15 +40,22 @@ def annealed_multiplier(step: int, steps: int, start: float, end: float, share: 
     return start + (end - start) * min(1.0, (step + 1) / max(1.0, share * steps))
 
 
-def budget_episodes(environment: Environment, domain: str, config: BudgetConfig, seed: int) -> Iterator[Episode]:
+def budget_episodes(
+    environment: Environment, domain: str, config: BudgetConfig, seed: int, lengths: Sequence[int] = ()
+) -> Iterator[Episode]:
+    """A longer context takes more thought, so a task that grows is measured at each of the `lengths`."""
     for n, task in enumerate(environment.training_tasks(config.problems, derive("budgets", seed, domain))):
-        for k in range(config.samples):
-            yield Episode(domain, task, "max", derive("budgets", seed, domain, n, k), derive(seed, n))
+        for length, k in product(lengths if task.length and lengths else [0], range(config.samples)):
+            yield Episode(domain, task.at(length), "max", derive("budgets", seed, domain, n, k), derive(seed, n))
 
 
 def measure_budgets(environment: Environment, played: Iterable[Episode]) -> Iterator[Budgeted]:
-    """b0 is the longest of the cold-start model's samples at max effort. A mean could be 0."""
+    """b0 is the longest of the cold-start model's samples at max effort. A mean could be 0.
+
+    A problem is left out unless it has a sample at each of its lengths.
+    """
     for _, attempts in groupby(played, lambda episode: episode.group):
-        if group := scored(attempts):
+        groups = [scored(alike) for _, alike in groupby(attempts, lambda episode: episode.task.length)]
+        for group in groups if all(groups) else ():
             base = max(1, *(tokens_spent(episode, environment) for episode in group))
             yield Budgeted(group[0].task, base, fmean(episode.trajectory.generated_tokens for episode in group))

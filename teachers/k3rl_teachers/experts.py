@@ -7,6 +7,7 @@ import random
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache, partial
+from itertools import product
 from statistics import fmean
 from typing import Self
 
@@ -16,7 +17,7 @@ from torch import Tensor
 
 from k3rl.chat import EFFORTS, Effort
 from k3rl.env import Environment, Task
-from k3rl.errors import BadReward, Outage
+from k3rl.errors import BadReward, InputError, Outage
 from k3rl.model.base import LanguageModel
 from k3rl.rollout import Ending, Episode, Group, Runner, watchdog
 from k3rl.rollout.failures import REWARD_SECONDS, Losses, lose, rewarding
@@ -94,6 +95,12 @@ class Expert:
         reference: Reference | None = None,
     ) -> Iterator[Metrics]:
         config, warned = self.config, not team.leads
+        for task, length in product(self._problems, runner.config.curriculum.lengths):
+            if (task.id, task.at(length).length) not in self._budgets:  # a branch keeps its run's budgets
+                raise InputError(
+                    f"{self.domain} has no budgets at {length} tokens, since they were measured before "
+                    "rollout.curriculum.lengths changed. Undo the change, or branch from SFT."
+                )
         for metrics in train_policy(
             model,
             runner,
@@ -120,8 +127,8 @@ class Expert:
         """The nth of an endless run of shuffled epochs."""
         seed = derive("rl", self.seed, self.domain, self.effort)
         if self.pool:
-            epoch, place = divmod(n, len(self.pool))
-            task = self.pool[_shuffled(len(self.pool), derive(seed, epoch))[place]].task
+            epoch, place = divmod(n, len(self._problems))
+            task = self._problems[_shuffled(len(self._problems), derive(seed, epoch))[place]]
         else:
             task = self._tasks[n]
         return [
@@ -144,8 +151,14 @@ class Expert:
         return Draws(self.environment.training_stream(derive("rl", self.seed, self.domain, self.effort)))
 
     @cached_property
-    def _budgets(self) -> dict[str, Budgeted]:
-        return {problem.task.id: problem for problem in self.pool or ()}
+    def _budgets(self) -> dict[tuple[str, int], Budgeted]:
+        return {(problem.task.id, problem.task.length): problem for problem in self.pool or ()}
+
+    @cached_property
+    def _problems(self) -> list[Task]:
+        """The pool has a task that grows at every length, but it is drawn no more often than another."""
+        last = {problem.task.id: problem.task.length for problem in self.pool or ()}
+        return [problem.task for problem in self.pool or () if problem.task.length == last[problem.task.id]]
 
     def rank(self, groups: list[Group], seconds: float = REWARD_SECONDS) -> None:
         """Let the environment compare each group's answers, once. Those that it gives no reward are lost."""
@@ -155,7 +168,8 @@ class Expert:
             environment = self.environment.for_task(task)
             try:
                 async with rewarding(name := f"{type(environment).__name__}.rank", seconds):
-                    given = await environment.rank(task, attempts, self._budgets[task.id].usual if self.pool else 0)
+                    usual = self._budgets[task.id, task.length].usual if self.pool else 0
+                    given = await environment.rank(task, attempts, usual)
                     rewards = [None if reward is None else float(reward) for reward in given]
                 if len(rewards) != len(answered) or not all(r is None or math.isfinite(r) for r in rewards):
                     raise BadReward(f"{name} gave {rewards} for {len(answered)} attempts.")
@@ -177,7 +191,7 @@ class Expert:
     def rewards(self, step: int, group: Group) -> list[float]:
         if not self.pool:
             return [episode.reward for episode in group]
-        base = self._budgets[group[0].task.id].base
+        base = self._budgets[group[0].task.id, group[0].task.length].base
         spent = [tokens_spent(episode, self.environment) for episode in group]
         return [budgeted_reward(e.reward, n, base, self.multiplier(step)) for e, n in zip(group, spent)]
 

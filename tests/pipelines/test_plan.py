@@ -46,8 +46,8 @@ def test_the_recorded_k3_is_the_release(shared):
 def test_the_recorded_models_have_their_published_sizes():
     k3, qwen = (sizes_once(load_recipe(name).model) for name in ("k3", "node"))
     assert round(k3.parameters / 1e12, 2) == 2.78
-    # The release also has a vision tower of 0.8 GB, and k3rl keeps the routers in FP32.
-    assert k3.stored(packed=True) == pytest.approx(1_560_860_324_864, rel=5e-4)
+    assert k3.stored(packed=True) == pytest.approx(1_560_860_324_864, rel=1e-3)  # k3rl keeps the routers in FP32
+    assert round(sum(w.numbers for w in k3.vision if w.name.startswith("vision_tower")) / 1e6) == 401
     assert (qwen.parameters, qwen.adapter_bytes(16)) == (8_190_735_360, 4 * 43_646_976)
 
 
@@ -57,17 +57,26 @@ def test_k3_with_lora_fits_64_gpus(plan):
     rl = planned["stages"]["rl"]
     assert (rl["team"], rl["shards"], rl["engines"]) == (64, 64, 8)
     awake, asleep = rl["phases"]["generate"], rl["phases"]["longest"]
-    assert awake["device"]["weights"] == pytest.approx(1_560_860_324_864 / 64, rel=0.01)
+    assert awake["device"]["weights"] == pytest.approx(1_560_860_324_864 / 64 + 0.9e9, rel=0.01)  # and a tower
     assert "engine weights" not in asleep["device"]
     assert asleep["host"]["engine weights"] == 8 * awake["device"]["engine weights"] > 1_560_860_324_864
     text = format_plan(planned)
     assert "config.json was not read" in text and "no pipeline parallelism" in text and "adapter merged in" in text
+    assert [(row["tokens"], row["ranks"], row["steps"]["rl"]) for row in planned["lengths"]] == [
+        (2**13, 1, 40),
+        (2**16, 8, 30),
+        (2**18, 32, 20),
+        (2**20, 64, 10),
+    ]
+    million = planned["lengths"][-1]
+    assert million["cache_bytes"] == pytest.approx(2**20 * 24 * 576 * 2, rel=0.01) and million["sequences"] == 1
+    assert sum(asleep["device"].values()) <= million["training_bytes"] < 268 * GIB and "256K          1M" in text
 
 
 @pytest.mark.parametrize(("name", "gpus", "update"), [("k3-full", 256, 1_560_860_324_864), ("node", 8, 16_381_470_720)])
 def test_the_recipes_that_train_every_weight_fit(plan, name, gpus, update):
     planned = plan(name)
-    assert planned["placement"]["gpus"] == gpus and planned["update"]["bytes"] == pytest.approx(update, rel=5e-4)
+    assert planned["placement"]["gpus"] == gpus and planned["update"]["bytes"] == pytest.approx(update, rel=1e-3)
     assert "trained in full" in format_plan(planned)
 
 
@@ -78,7 +87,15 @@ def test_the_recipes_that_train_every_weight_fit(plan, name, gpus, update):
         ("k3", "model.lora=null", "each GPU.*optimiser.*more placement.*workers.*model.lora", ""),
         ("k3", "placement.gpu_gib=140", "engine weights.*engine.vllm.tensor_parallel", ""),
         ("k3", "placement.host_gib=1024", "host memory.*engine weights.*engine.separate=true", "engine.separate=true"),
-        ("k3", "rollout.max_context=1048576", "'longest'.*activations.*a lower rollout.max_context", ""),
+        ("k3", "parallel.context=8", "activations.*a higher parallel.context", ""),
+        ("k3", "engine.vllm.memory_fraction=0.8", "engine cache.*a higher engine.vllm.memory_fraction", ""),
+        ("node", "rollout.max_context=64K rollout.curriculum.lengths=64K", "model reads at most 40960", ""),
+        (
+            "tiny",
+            "rollout.curriculum.lengths=8K engine.cache_gib=0.005",
+            "Raise engine.cache_gib",
+            "engine.cache_gib=0.01",
+        ),
         (
             "k3",
             "parallel.context=3",

@@ -38,13 +38,16 @@ class MLA(nn.Module):
     def _query_proj(self) -> Linear:
         return self.q_proj if self.config.q_rank is None else self.q_b_proj
 
+    def entries(self, x: Tensor) -> Tensor:
+        """[tokens, hidden] -> what the cache keeps, [tokens, 1, rank + shared]."""
+        latent, shared_key = self.kv_a_proj_with_mqa(x).split([self.config.kv_rank, self.config.shared_key_dim], -1)
+        return torch.cat([self.kv_a_layernorm(latent), shared_key], -1)[:, None]
+
     def forward(self, x: Tensor, layout: Layout) -> Tensor:
         config = self.config
         q = self._query_proj(x if config.q_rank is None else self.q_a_layernorm(self.q_a_proj(x)))
         q = q.unflatten(-1, (config.mla_heads, -1))
-        latent, shared_key = self.kv_a_proj_with_mqa(x).split([config.kv_rank, config.shared_key_dim], -1)
-        entries = torch.cat([self.kv_a_layernorm(latent), shared_key], -1)[:, None]
-
+        entries = self.entries(x)
         if layout.absorbs:
             out = self._attend_absorbed(q, entries, layout).flatten(1)
         else:

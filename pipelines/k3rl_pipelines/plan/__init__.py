@@ -8,6 +8,7 @@ import torch
 from k3rl.errors import InputError
 from k3rl_pipelines import preflight
 from k3rl_pipelines.cluster import threads_per_worker
+from k3rl_pipelines.plan import lengths
 from k3rl_pipelines.plan.engines import GIB
 from k3rl_pipelines.plan.fit import check_division, excesses, explain, node_workers, on_node
 from k3rl_pipelines.plan.phases import Phase, Stage
@@ -38,6 +39,7 @@ def _fitting(recipe: Recipe, sizes: Sizes, stages: list[str], stated: bool) -> P
     planned = {}
     for name in stages:
         check_division(stage := Stage(recipe, sizes, name))
+        lengths.check(stage)
         planned[name] = stage, stage.phases()
     found = [excess for stage, phases in planned.values() for excess in excesses(stage, phases)]
     found.sort(key=lambda excess: excess.limit / total(excess.terms))
@@ -51,7 +53,7 @@ def _fitting(recipe: Recipe, sizes: Sizes, stages: list[str], stated: bool) -> P
 
 def check_fit(recipe: Recipe, stages: list[str], gpu_bytes: int | None = None) -> None:
     """Refuse what --plan would. The recipe's `auto`s must be resolved. `gpu_bytes` is the size of a cluster's GPU."""
-    if recipe.placement.device == "cuda" or recipe.placement.host_gib:
+    if recipe.placement.device == "cuda" or recipe.placement.host_gib or recipe.rollout.curriculum.lengths:
         _fitting(_with_gpu(recipe, gpu_bytes), read_sizes(recipe.model), stages, bool(recipe.placement.gpu_gib))
 
 
@@ -103,6 +105,7 @@ def make_plan(recipe: Recipe, run: RunDirectory, stages: list[str]) -> dict[str,
         "out": str(run.path),
         "model": _describe(recipe, sizes),
         "parameters": sizes.parameters,
+        "vision_parameters": sum(weight.numbers for weight in sizes.vision),
         "sizes_from": sizes.source,
         "context": policy.longest,
         "placement": {
@@ -119,7 +122,7 @@ def make_plan(recipe: Recipe, run: RunDirectory, stages: list[str]) -> dict[str,
             "backend": config.backend,
             "separate": config.separate,
             "devices": engine.devices,
-            "longest_sequences": engine.awake(policy.longest)["engine cache"] // engine.sequence(policy.longest),
+            "longest_sequences": engine.holds(policy.longest, policy.longest),
         },
         "update": {
             "bytes": update,
@@ -128,6 +131,7 @@ def make_plan(recipe: Recipe, run: RunDirectory, stages: list[str]) -> dict[str,
             "adapter_bytes": sizes.adapter_bytes(policy.rank.adapter),
         },
         "stages": plan,
+        "lengths": lengths.rows(recipe, sizes, stages),
         "memory_bytes": {
             "weights": sizes.stored(packed=False),
             "stored": sizes.stored(recipe.model.qat),

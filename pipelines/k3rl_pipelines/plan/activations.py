@@ -114,9 +114,16 @@ def _kda(p: Pass, c: K3Config) -> list[Cost]:
     ]
 
 
+def _padded_width(c: K3Config) -> int:
+    return max(c.key_dim + c.shared_key_dim, c.value_dim)
+
+
+def mla_heads_at_once(c: K3Config, earlier: int, gpu: bool) -> int:
+    return heads_at_once(c.mla_heads, 2 * _padded_width(c), earlier, "cuda" if gpu else "cpu")
+
+
 def _latent_attention(p: Pass, c: K3Config) -> Cost:
-    heads, width = c.mla_heads, max(c.key_dim + c.shared_key_dim, c.value_dim)  # padded to one width
-    few = heads_at_once(heads, 2 * width, p.context - p.tokens, "cuda" if p.gpu else "cpu")
+    heads, width, few = c.mla_heads, _padded_width(c), mla_heads_at_once(c, p.context - p.tokens, p.gpu)
     attention = p.attention(few, few, width)
     if few == heads:
         return Cost(attention.kept + (0 if p.rank else p.size * c.kv_rank * p.context), attention.working)

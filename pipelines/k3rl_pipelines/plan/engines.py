@@ -52,7 +52,8 @@ class Engine:
             return 0
         whole = sum(w.numbers * w.size for w in self.sizes.weights if any(part in w.name for part in _REPLICATED))
         adapter = 0 if self.merges_adapter else self.sizes.adapter_bytes(self.adapter)
-        return whole + (self.sizes.stored(self.recipe.model.qat) - whole + adapter) // self.devices
+        unused = self.is_vllm * sum(w.numbers * w.size for w in self.sizes.vision)
+        return whole + (self.sizes.stored(self.recipe.model.qat) - whole - unused + adapter) // self.devices
 
     def sequence(self, tokens: int) -> int:
         """One sequence's cache on each device. Tensor parallelism divides heads, and MLA's latents have none."""
@@ -63,6 +64,12 @@ class Engine:
         state = k3.kda_heads * k3.kda_head_dim * (FP32 * k3.kda_head_dim + 3 * (k3.conv_width - 1) * sizes.size)
         latents = tokens * len(k3.mla_layers) * (k3.kv_rank + k3.shared_key_dim) * sizes.size
         return latents + (k3.layers - len(k3.mla_layers)) * state // self.devices
+
+    def holds(self, tokens: int, longest: int) -> int:
+        """The sequences of `tokens` that its cache has room for. The built-in one sets its states' memory aside."""
+        cache, state = self.awake(longest)["engine cache"], self.sequence(0) * (not self.is_vllm)
+        aside = min(3 * self.recipe.engine.max_sequences * state, cache // 2)
+        return (cache - aside) // max(1, self.sequence(tokens) - state)
 
     def awake(self, longest: int) -> Terms:
         config, sizes = self.recipe.engine, self.sizes

@@ -40,12 +40,12 @@ def _join(*parts: Phase) -> Phase:
 class Stage:
     """One job of the stage `name`. The recipe's `auto`s must be resolved."""
 
-    def __init__(self, recipe: Recipe, sizes: Sizes, name: str) -> None:
+    def __init__(self, recipe: Recipe, sizes: Sizes, name: str, longest: int | None = None) -> None:
         self.recipe, self.sizes, self.name = recipe, sizes, name
         self.jobs = [job for job in all_jobs(recipe) if job.stage == name]
         self.team = workers_of(self.jobs[0], recipe.placement)
         self.team_key = "placement.workers" if self.jobs[0].team else "placement.expert_workers"
-        self.longest = min(recipe.rollout.max_context, sizes.context_length)
+        self.longest = longest or min(recipe.rollout.max_context, sizes.context_length)
         model, self._gpu = recipe.model, recipe.placement.device == "cuda"
         self.trains = name in ("sft", "rl", "distill")
         self.samples = name not in ("sft", "export") and (name != "synth" or bool(model.path))
@@ -64,8 +64,8 @@ class Stage:
         return Phase({k: v for k, v in terms.items() if k not in away}, {k: v for k, v in terms.items() if k in away})
 
     def _held(self) -> Phase:
-        """What the worker keeps between updates. An evaluation loads each expert beside the one before."""
-        terms = {"weights": self.rank.weights() * (2 if self.name == "eval" else 1)}
+        """What the worker keeps between updates."""
+        terms = {"weights": self.rank.weights()}
         if self.trains:
             terms["optimiser"] = self.rank.optimiser(getattr(self.recipe, self.name))
         return self._placed(terms)

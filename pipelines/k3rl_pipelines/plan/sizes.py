@@ -9,6 +9,7 @@ import torch
 
 from k3rl.model.base import LanguageModel
 from k3rl.model.k3 import K3Config, K3Model, release
+from k3rl.model.k3.config import VisionConfig
 from k3rl.model.locate import is_k3, locate_base
 from k3rl_kernels.formats import BLOCK
 from k3rl_pipelines.recipe import ModelConfig
@@ -35,6 +36,7 @@ KNOWN: dict[str, K3Config | dict[str, Any]] = {
         shared_experts=2,
         expert_width=3072,
         latent=3584,
+        vision=VisionConfig(hidden=1024, layers=27, heads=12, qkv_width=1536, mlp_width=4096),
     ),
     "Qwen/Qwen3-8B": {
         "model_type": "qwen3",
@@ -62,6 +64,10 @@ class Weight(NamedTuple):
     @property
     def numbers(self) -> int:
         return self.shape.numel()
+
+    @property
+    def is_vision(self) -> bool:
+        return self.name.startswith(release.VISION)
 
 
 @dataclass(frozen=True)
@@ -138,6 +144,10 @@ class Sizes:
     @property
     def parameters(self) -> int:
         return sum(weight.numbers for weight in self.weights) + self.routed
+
+    @property
+    def vision(self) -> list[Weight]:
+        return [weight for weight in self.weights if weight.is_vision]
 
     def expert_bytes(self, numbers: int, packed: bool) -> int:
         return numbers // 2 + numbers // BLOCK if packed else numbers * self.size

@@ -2,12 +2,21 @@
 
 from typing import Any
 
+from k3rl.curriculum import spelt
 from k3rl_pipelines.plan.engines import GIB
 from k3rl_pipelines.plan.fit import amount
 from k3rl_pipelines.plan.trainer import Terms, total
 
 _TERMS = ["weights", "gradients", "optimiser", "gathered layer", "activations", "logits", "scratch", "teachers"]
 _TERMS += ["engine weights", "engine cache", "engine activations", "weights in transit", "a file", "runtime"]
+_LENGTH_ROWS = {
+    "ranks": "ranks to a sequence",
+    "rank_tokens": "tokens on a rank",
+    "heads": "MLA heads at a time",
+    "training_bytes": "training, on a device",
+    "cache_bytes": "a sequence's cache",
+    "sequences": "sequences in an engine",
+}
 
 
 def _layout(plan: dict[str, Any]) -> list[str]:
@@ -44,6 +53,15 @@ def _table(title: str, phases: dict[str, dict[str, Terms]], unit: int) -> list[s
     return lines
 
 
+def _lengths(columns: list[dict[str, Any]]) -> list[str]:
+    rows = {"Length curriculum": [spelt(column["tokens"]) for column in columns]}
+    rows |= {f"  {name} steps": [str(column["steps"][name]) for column in columns] for name in columns[0]["steps"]}
+    for key, label in _LENGTH_ROWS.items():
+        if key in columns[0]:
+            rows[f"  {label}"] = [amount(c[key]) if key.endswith("bytes") else f"{c[key]:,}" for c in columns]
+    return [f"{name:<28}" + "".join(f"{cell:>12}" for cell in cells) for name, cells in rows.items()]
+
+
 def _peak(name: str, size: int, gib: float | None, key: str) -> str:
     return f"Most {name}: {amount(size)}" + (f" of {gib:,.0f} GiB" if gib else f"; set placement.{key} to check it")
 
@@ -53,6 +71,7 @@ def format_plan(plan: dict[str, Any]) -> str:
     lines = [
         f"Run directory: {plan['out']}",
         f"Model: {plan['parameters']:,} parameters, {amount(memory['stored'])}; {plan['model']}",
+        *[f"  Of those, {plan['vision_parameters']:,} are the vision tower's"] * bool(plan["vision_parameters"]),
         f"  Sizes from {plan['sizes_from']}",
         *_layout(plan),
         "Stages:",
@@ -70,6 +89,7 @@ def format_plan(plan: dict[str, Any]) -> str:
     lines.append(f"Estimated memory in {unit}, by phase:")
     for names in alike.values():
         lines += _table(", ".join(names), plan["stages"][names[0]]["phases"], GIB if unit == "GiB" else 2**20)
+    lines += _lengths(plan["lengths"]) if plan["lengths"] else []
     if placement["gpus"]:
         lines.append(_peak("on a GPU", memory["device"], placement["gpu_gib"], "gpu_gib"))
     else:

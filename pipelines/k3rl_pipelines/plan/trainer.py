@@ -17,7 +17,7 @@ def total(terms: Terms) -> int:
 
 
 def _is_cut(weight: Weight) -> bool:
-    return len(weight.shape) > 1 and 1 not in weight.shape
+    return len(weight.shape) > 1 and 1 not in weight.shape and not weight.is_vision
 
 
 @dataclass
@@ -179,6 +179,8 @@ class Rank:
     def divided(self, micro_batch: int, longest: int) -> tuple[int, int]:
         """The most tokens of a rank in one pass, and the most that precede them on other ranks."""
         tokens = max(micro_batch, -(-longest // self.parallel.context))
+        if self.parallel.context == 1 and longest > micro_batch:  # replies to one long prompt go together
+            tokens += micro_batch
         return tokens, min(longest, tokens * (self.parallel.context - 1))
 
     def _update(self, muon: bool) -> Terms:

@@ -14,6 +14,7 @@ domains:
       search: {env: search, options: {difficulty: 4}, weight: 2, harness: &harness {context_chars: 120000}}
       # Without options.judge, only the rules of these writing tasks are rewarded.
       writing: {env: judged, options: {difficulty: 4}}
+      long: {env: long-context, options: {difficulty: 4}}
   agent:
     mix:
       assistant: {env: assistant, options: {difficulty: 3}, harness: *harness}
@@ -26,17 +27,21 @@ domains:
       web: {env: web, options: {difficulty: 4}}
 
 placement: {device: cuda, workers: 64, expert_workers: 64, gpus_per_node: 8, gpu_gib: 268, host_gib: 2048}
-parallel: {shard: true, experts: 64, context: 8, recompute: true}
+parallel: {shard: true, experts: 64, context: 64, recompute: true}
 
-# An engine stays on one node, so a node's GPUs must hold the whole model.
+# An engine stays on one node, so a node's GPUs must hold the whole model, and each a longest sequence's cache.
 engine:
   backend: vllm
   max_sequences: 64
   prefill_tokens: 4096
   routing_replay: true
-  vllm: {tensor_parallel: 8, expert_parallel: true, memory_fraction: 0.8}
+  vllm: {tensor_parallel: 8, expert_parallel: true, memory_fraction: 0.85}
 
-rollout: {max_tokens: 65536, max_context: 131072, max_episodes: 16}
+rollout:
+  max_tokens: 65536
+  max_context: 1M
+  max_episodes: 16
+  curriculum: {lengths: [8K, 64K, 256K, 1M], shares: [4, 3, 2, 1]}
 
 synth: {tasks: 10000}
 

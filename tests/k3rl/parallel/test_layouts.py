@@ -12,7 +12,7 @@ from ranks import Case
 from support import SMALL_VISION, small_model
 
 SHARD = {"shard": True}
-ADAPTED = Case(4, "packed", SHARD | {"experts": 4, "context": 2, "recompute": True}, adapter=True)
+ADAPTED = Case(4, "packed", SHARD | {"experts": 4, "context": 2, "recompute": True}, adapter=True, long=True)
 CASES = [
     Case(2, "k3"),
     Case(2, "k3", {"context": 2}),
@@ -21,7 +21,7 @@ CASES = [
     Case(2, "packed", SHARD | {"experts": 2, "recompute": True}, qat=True),
     Case(2, "k3", SHARD | {"offload": True}, dtype=torch.bfloat16),
     Case(2, "llama", SHARD | {"context": 2, "recompute": True}),
-    Case(4, "k3", SHARD | {"experts": 2, "context": 4, "offload": True}),
+    Case(4, "k3", SHARD | {"experts": 2, "context": 4, "offload": True}, long=True),
     ADAPTED,
 ]
 MORE = [
@@ -29,7 +29,7 @@ MORE = [
     Case(2, "seeing", SHARD, adapter=True),
     Case(2, "k3", {"recompute": True, "offload": True}),
     Case(2, "k3", SHARD | {"experts": 2}),
-    Case(2, "k3", SHARD | {"experts": 2, "context": 2, "recompute": True}),
+    Case(2, "k3", SHARD | {"experts": 2, "context": 2, "recompute": True}, long=True),
     Case(2, "packed", SHARD | {"experts": 2, "context": 2, "recompute": True}, True, True, torch.bfloat16),
     Case(2, "llama", SHARD, adapter=True),
     Case(2, "llama", SHARD, dtype=torch.bfloat16),
