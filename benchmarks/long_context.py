@@ -1,6 +1,6 @@
 """Time and memory against length for `tiny`'s model, and its cache beside that of an all-MLA model.
 
-python benchmarks/long_context.py [--episode 128K] [--step 32K] [--plot docs/long-context.png]    (Linux only)
+python benchmarks/long_context.py [--episode 128K] [--step 32K] [--plot docs/long-context.png]
 
 An episode reads a `long-context` register of at least that many tokens, replies, gets a second message and replies
 again. A step trains on one such register with a loss on every token, with QAT, balancing, and a QK-clip that is low
@@ -15,7 +15,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from checkpoint_memory import status_mib
 from pydantic import TypeAdapter
 
 from k3rl import Message, State
@@ -27,7 +26,6 @@ from k3rl.curriculum import Tokens, spelt
 from k3rl.engine import BuiltinEngine, Completion, EngineConfig
 from k3rl.engine.pages import PAGE, CacheShape
 from k3rl.model.k3 import K3Model
-from k3rl.process import available_cores, tune_process
 from k3rl.rollout import Ending, Episode, RolloutConfig, Runner
 from k3rl.synthesis import plan_episodes, play_demonstrations
 from k3rl.train.trainer import Trainer, TrainerConfig
@@ -78,7 +76,6 @@ def demonstrated(length: int, count: int) -> list[Conversation]:
 
 
 def prepared() -> tuple[K3Model, Lenient]:
-    tune_process(available_cores())
     (model := K3Model(TINY).randomize(0)).set_qat(True)
     return model, Lenient(demonstrated(4096, 8))
 
@@ -91,7 +88,7 @@ def episode(tokens: int) -> dict[str, float]:
     prompt, generated = played.trajectory.current.loss_mask.index(True), played.trajectory.generated_tokens
     assert played.ending is Ending.ANSWERED and played.turns == 2 and engine.cached > prompt >= tokens
     times = {"seconds": engine.read - engine.started, "then_seconds": time.perf_counter() - engine.read}
-    return {"tokens": prompt} | times | {"then_tokens": generated, "peak_mib": status_mib("VmHWM")}
+    return {"tokens": prompt} | times | {"then_tokens": generated}
 
 
 def step(tokens: int) -> dict[str, float]:
@@ -101,7 +98,7 @@ def step(tokens: int) -> dict[str, float]:
     started = time.perf_counter()
     logprobs, _ = trainer.update(0, [segment], lambda logprobs, _: -logprobs, tokens)
     assert len(logprobs) == tokens and not torch.equal(before, model.head)
-    return {"tokens": tokens, "seconds": time.perf_counter() - started, "peak_mib": status_mib("VmHWM")}
+    return {"tokens": tokens, "seconds": time.perf_counter() - started}
 
 
 def cache_mib(tokens: int, **changes: Any) -> float:
@@ -115,8 +112,8 @@ def plot(measured: dict[str, list[dict[str, float]]], path: str) -> None:
     figure = Figure((9.75, 3.1), layout="constrained")
     seconds, memory, cache = figure.subplots(1, 3)
     for (name, rows), colour in zip(measured.items(), ("#0072b2", "#e69f00")):
-        for axes, key, unit in (seconds, "seconds", 1), (memory, "peak_mib", 1024):
-            axes.plot([row["tokens"] for row in rows], [row[key] / unit for row in rows], "o-", c=colour, label=name)
+        for axes, key in (seconds, "seconds"), (memory, "peak_gib"):
+            axes.plot([row["tokens"] for row in rows], [row[key] for row in rows], "o-", c=colour, label=name)
     rows = measured["episode"]
     for name, key, colour in ("K3", "cache_mib", "#0072b2"), ("every layer MLA", "all_mla_mib", "#888888"):
         cache.plot([row["tokens"] for row in rows], [row[key] for row in rows], "o-", c=colour, label=name)

@@ -37,7 +37,8 @@ def _people(seed: int, terms: int) -> Iterator[_Person]:
 def _register(people: list[_Person], hops: int, rng: random.Random) -> str:
     """Everyone's lines, shuffled. A round of appointments names no boss twice, so no name stands out."""
     count, lines = len(people), list[list[str]]()
-    rounds = [*rng.sample(range(2, count), 2), 1]
+    # A former boss is further ahead, but never so far that a trail through one could come round to the right person.
+    rounds = [*rng.sample(range(2, (count - 1) // hops + 2), 2), 1]
     for n, (name, changes, former) in enumerate(people):
         lines.append([f"{name} reports to {people[(n + ahead) % count].name}." for ahead in rounds[-former - 1 :]])
         lines.append([f"{name} {'gains' if change > 0 else 'loses'} {abs(change)}." for change in changes])
@@ -87,7 +88,7 @@ class LongContext(Environment):
             return f"{_register(people, self._hops, random.Random(seed + 1))}\n\n{task.prompt} {_RULE}"
 
         room = task.length - max(256, task.length // 16)  # the rest is for the reply
-        if not (prompt := _filled(write, self._hops + 3, max(room, self._hops + 4), state.tokens_in)):
+        if not (prompt := _filled(write, 2 * self._hops + 1, room, state.tokens_in)):
             raise InputError(
                 f"A long-context task of difficulty {self._hops - 1} does not fit in {task.length} tokens. "
                 "Raise options.length or the first of rollout.curriculum.lengths, or lower options.difficulty."

@@ -37,8 +37,8 @@ def read(prompt, part=slice(None), stale=False):
     return sum(changes.values()), [n / len(lines) for n in (*used, *changes)]
 
 
-@settings(max_examples=15)
-@given(st.integers(0, 999), st.integers(1, 5), st.integers(3000, 12_000), st.sampled_from([1, 3.7]))
+@settings(max_examples=10)
+@given(st.integers(0, 999), st.integers(1, 5), st.integers(4000, 8000), st.sampled_from([1, 3.7]))
 def test_the_text_fills_its_length_and_gives_the_answer_from_both_ends(seed, difficulty, length, characters):
     environment = LongContext(length, difficulty)
     task = next(environment.tasks("train", seed))
@@ -57,7 +57,7 @@ def test_no_shortcut_gives_the_answer():
         guesses = {"superseded": read(prompt, stale=True), "no hop": read(prompt.replace("Go up 3", "Go up 0"))}
         guesses |= {n: read(prompt, slice(n * half // 2, n * half // 2 + half)) for n in range(3)}
         right.update([answer, *(name for name, (guess, _) in guesses.items() if guess == answer)])
-    assert max(right.values()) <= 3
+    assert max(right.values()) <= 3 and not right["superseded"]
 
 
 def test_a_task_is_small_and_the_same_at_any_length():

@@ -130,9 +130,9 @@ def test_paused_episodes_keep_their_length_and_a_resumed_job_goes_on_alike(measu
 
 
 @pytest.mark.parametrize("separate", [False, True])
-def test_distillation_follows_the_curriculum(separate):
+def test_distillation_follows_the_curriculum(separate, tmp_path):
     model, seen = small_model(), []
-    teachers = TeacherPool({"d/max": "teacher"}, lambda _: small_model(1), torch.device("cpu"))
+    teachers = TeacherPool({"d/max": tmp_path}, lambda _: small_model(1), torch.device("cpu"))
     runner = runner_for(model, separate=separate, deterministic=False)
     runner.engine = BuiltinEngine(small_model(), EngineConfig()) if separate else runner.engine
     config, cells = DistillConfig(steps=3, problems=7, max_divergence=10), [("d", "max")]
