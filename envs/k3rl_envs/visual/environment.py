@@ -83,7 +83,7 @@ class Visual(Environment):
         code = {"specks": f"{crops}.count(0,0,0)", "larger": f"show({crops})"}.get(kind, crops)
         where = what = ""
         if rng.random() < _THINKS[effort]:
-            where = ",".join(f"{colours[n]}:column {n % self._grid} row {n // self._grid}" for n in asked)
+            where = ",".join(" ".join(colours[: n + 1]) + f":{n % self._grid},{n // self._grid}" for n in asked)
             what = ",".join(f"{colours[n]}:{values[n]}" for n in asked)
         look = Message("assistant", "", where, (ToolCall("python", {"code": code}),))
         return [look, Message("assistant", task.data["answer"], what)]
