@@ -35,6 +35,7 @@ BUILT_IN = {
     "web": "k3rl_envs.web:Web",
     "judged": "k3rl_envs.judge:Judged",
     "long-context": "k3rl_envs.long_context:LongContext",
+    "visual": "k3rl_envs.visual:Visual",
     "reasoning-gym": "k3rl_envs.adapters.reasoning_gym:ReasoningGym",
     "verifiers": "k3rl_envs.adapters.verifiers:Verifiers",
     "reward-function": "k3rl_envs.adapters.reward_function:RewardFunction",
