@@ -47,7 +47,7 @@ def for_sft(recipe: Recipe, run: RunDirectory) -> Iterator[tuple[object, Convers
 def synthesize(bench: Workbench, run: RunDirectory, ledger: Ledger) -> dict[str, Any]:
     """Keep the demonstrations that pass. Where there is none, the starting model makes an attempt."""
     recipe, team = bench.recipe, bench.team
-    tried, kept = tasks_to_try(recipe), Counter[str]()
+    tried, kept, length = tasks_to_try(recipe), Counter[str](), recipe.rollout.curriculum.first
     efforts = [effort for effort in EFFORTS if effort in (*recipe.efforts, "max")]  # budgets are measured at max
 
     @functools.cache
@@ -64,7 +64,7 @@ def synthesize(bench: Workbench, run: RunDirectory, ledger: Ledger) -> dict[str,
 
     def conversations() -> Iterator[Conversation]:
         for name, count in tried.items():
-            planned = synthesis.plan_episodes(bench.environments[name], name, count, recipe.seed, efforts)
+            planned = synthesis.plan_episodes(bench.environments[name], name, count, recipe.seed, efforts, length)
             for episode in ledger.played(name, planned, functools.partial(play, name)):
                 kept[name] += episode.success
                 yield from (*episode.earlier, episode.conversation) if episode.success else ()

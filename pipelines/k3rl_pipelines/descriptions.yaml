@@ -142,10 +142,14 @@ PoolConfig:
 RolloutConfig:
   max_tokens: Tokens generated in one episode, at every effort.
   max_context: The longest context of an episode, and the longest conversation that SFT trains on.
+  curriculum: The stages in which tasks that can be made at any length grow.
   max_episodes: Episodes in flight on one worker.
   sandbox_retries: Retries of an episode whose sandbox or service failed.
   reward_seconds: The time that one call of a reward may take.
   checkpoint_ticks: Decoding steps between a deterministic run's safe points.
+Curriculum:
+  lengths: The tokens of an episode in each stage, such as [8K, 64K, 256K, 1M].
+  shares: The stages' parts of a job's steps, in proportion. By default they are equal.
 EngineConfig:
   backend: The built-in engine, or vLLM.
   separate: Generate on devices of their own, instead of taking turns with the trainer.

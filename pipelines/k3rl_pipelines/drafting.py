@@ -12,7 +12,6 @@ from k3rl.data.shelf import Shelf
 from k3rl.engine import BuiltinEngine
 from k3rl.engine.speculation import Tally
 from k3rl.errors import RunError
-from k3rl.evaluation import held_out_episodes
 from k3rl.model import pieces
 from k3rl.model.base import LanguageModel
 from k3rl.model.draft_store import save_draft
@@ -67,7 +66,8 @@ def _data(
     else:
         runner, seed = bench.runner(model, chat), derive("draft", recipe.seed)
         planned = enumerate(islice(problems(runner, recipe.cells, seed), recipe.draft.episodes))
-        episodes = (Episode(p.domain, p.task, p.effort, own := derive(seed, n), own) for n, p in planned)
+        length = recipe.rollout.curriculum.first
+        episodes = (Episode(p.domain, p.task.at(length), p.effort, own := derive(seed, n), own) for n, p in planned)
         played = ledger.played("samples", episodes, play_with(runner, verify=False))
         data = Shelf(segment for e in played for segment in e.trajectory.segments if segment.loss_tokens)
         runner.engine.sleep()
@@ -78,7 +78,7 @@ def _data(
 
 def held_out(bench: Workbench, tasks: int) -> Iterator[Episode]:
     for domain, effort in bench.recipe.cells:
-        yield from held_out_episodes(bench.environments[domain], domain, effort, tasks, bench.recipe.seed)
+        yield from bench.held_out(domain, effort, tasks)
 
 
 def _acceptance(bench: Workbench, model: LanguageModel, chat: ChatFormat, draft: Path) -> dict[str, float] | None:

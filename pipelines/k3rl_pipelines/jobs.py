@@ -146,7 +146,9 @@ class Worker:
         config, start, environment = self.recipe.budgets, self._start, self.bench.environments[domain]
         assert config
         play = play_with(self.bench.runner(self.bench.open_to_sample(start), load_chat(start)), verify=False)
-        episodes = budget_episodes(environment, domain, config, self.recipe.seed)
+        episodes = budget_episodes(
+            environment, domain, config, self.recipe.seed, self.recipe.rollout.curriculum.lengths
+        )
         played = self._ledger(config.problems * config.samples).played("sft", episodes, play)
         pool = measure_budgets(environment, played)
         self._write("problems.jsonl", ({"task": task.to_json(), "base": b, "usual": usual} for task, b, usual in pool))
@@ -201,9 +203,9 @@ class Worker:
         return result
 
     def _eval(self, who: str, domain: str) -> Result:
-        recipe, config, environment = self.recipe, self.recipe.eval, self.bench.environments[domain]
+        recipe, config = self.recipe, self.recipe.eval
         efforts, teachers = [e for d, e in recipe.cells if d == domain], lineage.teachers(recipe, self.run)
-        cells = {e: evaluation.held_out_episodes(environment, domain, e, config.tasks, recipe.seed) for e in efforts}
+        cells = {effort: self.bench.held_out(domain, effort, config.tasks) for effort in efforts}
         batches = [(str(effort), teachers[f"{domain}/{effort}"], episodes) for effort, episodes in cells.items()]
         if who != "experts":
             path = self._start if who == "sft" else self.run.model("distill")

@@ -8,17 +8,18 @@ from pathlib import Path
 
 import torch
 
-from k3rl.chat import ChatFormat, Conversation
+from k3rl.chat import ChatFormat, Conversation, Effort
 from k3rl.chat.store import train_chat
 from k3rl.engine import Engine
 from k3rl.env import Environment
+from k3rl.evaluation import held_out_episodes
 from k3rl.model import pieces
 from k3rl.model.base import LanguageModel
 from k3rl.model.k3 import K3Model
 from k3rl.model.locate import adapter_base, locate
 from k3rl.model.store import has_adapter, load_model, save_model
 from k3rl.parallel.spread import parallelize
-from k3rl.rollout import Runner
+from k3rl.rollout import Episode, Runner
 from k3rl.seeds import derive
 from k3rl.team import SOLO, Team
 from k3rl_envs.registry import load_domain
@@ -122,6 +123,11 @@ class Workbench:
             if not has_adapter(model):
                 save_model(model, path, training_state=True)
         self.team.gather([None])
+
+    def held_out(self, domain: str, effort: Effort, tasks: int) -> list[Episode]:
+        """The final evaluation's episodes, unplayed."""
+        lengths = self.recipe.rollout.curriculum.lengths
+        return held_out_episodes(self.environments[domain], domain, effort, tasks, self.recipe.seed, lengths=lengths)
 
     def runner(self, model: LanguageModel, chat: ChatFormat, engine: Engine | None = None) -> Runner:
         """On the recipe's engine, unless given another."""

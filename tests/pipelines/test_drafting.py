@@ -122,3 +122,25 @@ def test_what_cannot_work_is_refused_before_the_run(home, settings, message):
 def test_serving_refuses_the_draft_of_another_model(home):
     with pytest.raises(InputError, match="belongs to another model"):
         serve(str(home / "other"), port=0, draft=home / "draft")
+
+
+def test_every_stage_of_a_run_follows_the_curriculum(home, tmp_path):
+    growing = ENVIRONMENT.replace("randrange(1000)))", "randrange(1000)), length=9)").replace(
+        "Task\n", "Message, Task\n"
+    )
+    growing += """
+    async def reset(self, state):
+        return [Message("user", "x" * state.task.length)]
+
+    def demonstrate(self, task, effort, rng):
+        return [Message("assistant", "y")]
+"""
+    (tmp_path / "growing.py").write_text(growing.replace("random.Random(reply.content).random()", "1.0"))
+    settings = ["stages=[sft,rl,draft]", f"domains.a.env={tmp_path}/growing.py", "rollout.curriculum.lengths=20,40"]
+    settings += ["synth.tasks=1", "sft={steps: 1, batch_tokens: 1}", "budgets={problems: 1, samples: 1}"]
+    recipe = recipe_in(home, *settings, "rl={steps: 2, problems: 1, samples: 2}", "eval.tasks=2", "draft.steps=1")
+    run = go(recipe, tmp_path / "run")
+    assert json.loads((run.path / "synth/conversations.jsonl").read_text())["messages"][0]["content"] == "x" * 20
+    pool = map(json.loads, (run.path / "budgets/a/problems.jsonl").read_text().splitlines())
+    assert [row["task"]["length"] for row in pool] == [row["length"] for row in run.metrics("rl/a/max")] == [20, 40]
+    assert list(build_report(recipe, run)["eval"]["experts"]["a/max"]["lengths"]) == ["20", "40"]

@@ -166,3 +166,14 @@ def test_a_folder_is_read_and_a_slow_family_is_named(plan, tmp_path):
     planned = plan("tiny", f"model.path={tmp_path} placement.device=cpu")
     assert planned["sizes_from"] == str(tmp_path / "config.json") and planned["context"] == 128
     assert "slow padded path" in format_plan(planned)
+
+
+def test_a_draft_is_whole_on_every_gpu_so_the_releases_needs_fewer_experts(plan):
+    with pytest.raises(InputError, match=r"draft does not fit.*a lower draft\.experts"):
+        plan("k3", "stages=[sft,draft]", ["draft"])
+    few, more = (
+        plan("k3", f"stages=[sft,draft] draft.experts={n}", ["draft"])["stages"]["draft"]["phases"]["longest"]["device"]
+        for n in (32, 64)
+    )
+    # BF16 weights and their rounded copy, and in FP32 a gradient, a master and Muon's moment.
+    assert more["draft"] - few["draft"] == pytest.approx(32 * 3 * 3584 * 3072 * 16, rel=1e-3)

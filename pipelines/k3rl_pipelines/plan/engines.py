@@ -52,8 +52,7 @@ class Engine:
             return 0
         whole = sum(w.numbers * w.size for w in self.sizes.weights if any(part in w.name for part in _REPLICATED))
         adapter = 0 if self.merges_adapter else self.sizes.adapter_bytes(self.adapter)
-        unused = self.is_vllm * sum(w.numbers * w.size for w in self.sizes.vision)
-        return whole + (self.sizes.stored(self.recipe.model.qat) - whole - unused + adapter) // self.devices
+        return whole + (self.sizes.stored(self.recipe.model.qat) - whole + adapter) // self.devices
 
     def sequence(self, tokens: int) -> int:
         """One sequence's cache on each device. Tensor parallelism divides heads, and MLA's latents have none."""

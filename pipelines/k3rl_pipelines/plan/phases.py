@@ -7,6 +7,7 @@ from typing import NamedTuple
 from k3rl.model.shards import SHARD_BYTES
 from k3rl.parallel.config import ParallelConfig
 from k3rl_pipelines.cluster import workers_of
+from k3rl_pipelines.plan import draft
 from k3rl_pipelines.plan.activations import FP32
 from k3rl_pipelines.plan.engines import GIB, Engine
 from k3rl_pipelines.plan.sizes import Sizes
@@ -97,6 +98,9 @@ class Stage:
         if self.trains:
             steps = self.rank.training(getattr(recipe, self.name), self.longest)
             own |= {name: _join(self._placed(terms), asleep) for name, terms in steps.items()}
+        if self.name == "draft":  # its tasks have the curriculum's first length
+            terms = draft.training(self.rank, recipe.draft, recipe.rollout.curriculum.first or self.longest)
+            own["longest"] = _join(self._held(), asleep, Phase(terms, {}))
         if self.trains or not self.samples:
             file = Phase({}, {"a file": min(SHARD_BYTES, self.sizes.stored(recipe.model.qat) // self.rank.shards)})
             own["save"] = _join(self._placed({"weights": self.rank.weights()}), asleep, file)

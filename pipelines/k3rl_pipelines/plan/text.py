@@ -7,8 +7,16 @@ from k3rl_pipelines.plan.engines import GIB
 from k3rl_pipelines.plan.fit import amount
 from k3rl_pipelines.plan.trainer import Terms, total
 
-_TERMS = ["weights", "gradients", "optimiser", "gathered layer", "activations", "logits", "scratch", "teachers"]
-_TERMS += ["engine weights", "engine cache", "engine activations", "weights in transit", "a file", "runtime"]
+_TERMS = ["weights", "gradients", "optimiser", "draft", "gathered layer", "activations", "logits", "scratch"]
+_TERMS += [
+    "teachers",
+    "engine weights",
+    "engine cache",
+    "engine activations",
+    "weights in transit",
+    "a file",
+    "runtime",
+]
 _LENGTH_ROWS = {
     "ranks": "ranks to a sequence",
     "rank_tokens": "tokens on a rank",
