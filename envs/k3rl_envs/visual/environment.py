@@ -83,7 +83,8 @@ class Visual(Environment):
         code = {"specks": f"{crops}.count(0,0,0)", "larger": f"show({crops})"}.get(kind, crops)
         where = what = ""
         if rng.random() < _THINKS[effort]:
-            where = ",".join(" ".join(colours[: n + 1]) + f":{n % self._grid},{n // self._grid}" for n in asked)
+            panels = [f"{n % self._grid},{n // self._grid}:{colour}" for n, colour in enumerate(colours)]
+            where = ";".join(" ".join(panels[: n + 1]) for n in asked)  # it reads on until it meets the colour
             what = ",".join(f"{colours[n]}:{values[n]}" for n in asked)
         look = Message("assistant", "", where, (ToolCall("python", {"code": code}),))
         return [look, Message("assistant", task.data["answer"], what)]

@@ -1,4 +1,7 @@
 # `tiny`'s model with a vision tower, from random weights. It learns on two cores to crop a picture and read the crop.
+stages: [sft, rl]
+efforts: [max]
+
 model:
   k3:
     vocab_size: 512
@@ -23,13 +26,12 @@ model:
     # A token covers 8 x 8 pixels: a panel of the reduced picture, or a quarter of a label.
     vision: {hidden: 32, layers: 1, heads: 2, qkv_width: 32, mlp_width: 64, patch: 4, rows: 6, columns: 6}
 
-efforts: [max, low]
 domains:
   general: {env: visual, options: {max_side: 64}}
 
 placement: {workers: 2, expert_workers: 2}
 engine: {max_sequences: 128}
-rollout: {max_tokens: 192}
+rollout: {max_tokens: 256}
 
 synth: {tasks: 4000}
 
@@ -39,19 +41,12 @@ sft:
   micro_batch_tokens: 4096
   optimizer: {lr: 4.0e-3, final_lr: 0}
 
-budgets: {problems: 80, samples: 4}
+budgets: null
 
 rl:
-  steps: 10
+  steps: 24
   problems: 8
   samples: 8
-  multipliers: {max: 1.5, high: 0.85, low: 0.5}
-  micro_batch_tokens: 4096
-  optimizer: {lr: 3.0e-4}
-
-distill:
-  steps: 20
-  problems: 48
   micro_batch_tokens: 4096
   optimizer: {lr: 5.0e-4, final_lr: 0}
 
