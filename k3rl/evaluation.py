@@ -91,9 +91,10 @@ def summarize(played: list[Episode], samples: int = 1) -> dict[str, Any]:
         raise RunError(f"A sandbox or a service failed on every held-out task of {played[0].domain}.")
     sources = sorted({attempts[0].task.source for attempts in tasks} - {""})
     parts = {name: _cell([attempts for attempts in tasks if attempts[0].task.source == name]) for name in sources}
+    lengths = sorted({attempts[0].task.length for attempts in tasks} - {0})
     cell = _cell(tasks) | {"lost": len(played) - sum(map(len, tasks))} | ({"environments": parts} if parts else {})
-    for length in sorted({attempts[0].task.length for attempts in tasks} - {0}):
-        cell.setdefault("lengths", {})[str(length)] = _cell([a for a in tasks if a[0].task.length == length])
+    if lengths:
+        cell["lengths"] = {str(n): _cell([a for a in tasks if a[0].task.length == n]) for n in lengths}
     return cell | ({"samples": samples, "pass_at": _pass_rates(tasks, samples)} if samples > 1 else {})
 
 

@@ -55,7 +55,8 @@ class Segment:
     @classmethod
     def from_json(cls, row: dict[str, Any]) -> "Segment":
         row = row | {"routes": list(map(base64.b64decode, row.get("routes", [])))}
-        return cls(**row | {"images": list(map(Image.from_url, row.get("images", [])))})
+        row["images"] = list(map(Image.from_url, row.get("images", [])))
+        return cls(**row)
 
 
 @dataclass

@@ -58,7 +58,10 @@ class Message:
     @property
     def parts(self) -> list[str | Image]:
         texts = [self.content[start:end] for start, end in zip([0, *self.places], [*self.places, None])]
-        return [part for pair in zip(texts, [*self.images, ""], strict=True) for part in pair if part != ""]
+        parts: list[str | Image] = [texts[0]]
+        for image, text in zip(self.images, texts[1:], strict=True):
+            parts += image, text
+        return [part for part in parts if part != ""]
 
     def to_json(self) -> dict[str, Any]:
         """The message in OpenAI's layout."""

@@ -1,6 +1,7 @@
 """The layouts through which a model reads and writes the paged cache."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -101,7 +102,8 @@ class Verifying(Decoding):
     def delta_rule(self, layer: int, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor) -> Tensor:
         inputs = [x.unflatten(0, (self._rows, -1)).transpose(0, 1).contiguous() for x in (q, k, v, g, beta)]
         self._projections[layer], state = inputs, self._pages.states[layer, "kda"][: self._rows].clone()
-        return torch.stack([kernels.recurrent_kda(*token, state) for token in zip(*inputs)], 1).flatten(0, 1)
+        step = partial(kernels.recurrent_kda, state=state)
+        return torch.stack([step(*token) for token in zip(*inputs)], 1).flatten(0, 1)
 
     def keep(self, counts: list[int]) -> None:
         """Advance each sequence's states over so many of its tokens."""

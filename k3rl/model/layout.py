@@ -8,7 +8,7 @@ run one model definition.
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 import torch
 import torch.nn.functional as F
@@ -26,7 +26,8 @@ MOST_EXPANDED = {"cpu": 2**26, "cuda": 2**31}
 ALL_HEADS = slice(None)
 
 
-class ByHead(NamedTuple):
+@dataclass(frozen=True)
+class ByHead:
     """An `Expand` from entries that all heads share, which can make a few heads' keys and values at a time."""
 
     expand: Callable[[Tensor, slice], tuple[Tensor, Tensor]]

@@ -56,9 +56,10 @@ def serve(
             if not adapter_base(folder):
                 raise InputError(f"--adapter: {folder} holds no LoRA adapter. A whole model needs a server of its own.")
         settings: dict[str, Any] = {"max_sequences": max_sequences, "cache_gib": cache_gib}
-        if draft_tokens and (draft or (draft := locate(model) / draft_store.FOLDER).is_dir()):
-            draft_store.check_draft(draft, locate_base(model))
-            settings |= {"draft_path": draft, "draft_tokens": draft_tokens}
+        draft_path = draft or locate(model) / draft_store.FOLDER
+        if draft_tokens and (draft or draft_path.is_dir()):
+            draft_store.check_draft(draft_path, locate_base(model))
+            settings |= {"draft_path": draft_path, "draft_tokens": draft_tokens}
         device, usual = ("cuda", "bfloat16") if torch.cuda.is_available() else ("cpu", "float32")
         chat, loaded = load_chat(model), trained_model(model, getattr(torch, dtype or usual), device)
         models = {name: ""}

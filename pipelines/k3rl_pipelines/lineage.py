@@ -40,8 +40,8 @@ def model_of(recipe: Recipe, run: "RunDirectory", job: str) -> str | Path:
 
 def exports(recipe: Recipe) -> dict[str, str]:
     """Each exported folder, and the job that made its model: the last stage's, but for a draft's."""
-    last = [stage for stage in recipe.stages if stage != "draft"] or ["draft"]
-    if last[-1] != "rl":
-        return {"export": last[-1]}
+    last = next((stage for stage in reversed(recipe.stages) if stage != "draft"), "draft")
+    if last != "rl":
+        return {"export": last}
     experts = [f"{domain}/{effort}" for domain, effort in recipe.cells]
     return {f"export/{name}" if len(experts) > 1 else "export": f"rl/{name}" for name in experts}

@@ -48,7 +48,7 @@ class Workbench:
         """Random weights, and a tokenizer trained on `conversations`."""
         sizes = self.recipe.model.k3
         assert sizes
-        files, special = train_chat(conversations, sizes.vocab_size, sizes.vision and sizes.vision.sight)
+        files, special = train_chat(conversations, sizes.vocab_size, sizes.vision.sight if sizes.vision else None)
         model = K3Model(dataclasses.replace(sizes, vocab_size=max(special.values()) + 1), self._dtype)
         model.randomize(derive("weights", self.recipe.seed)).side_files = files
         for section in model.origin.document, model.origin.document["text_config"]:

@@ -63,6 +63,7 @@ def _run(code: str) -> None:
     """As in a notebook, a last line that is an expression is shown."""
     names = {"__name__": "__main__", "picture": _load(), "show": show, "Picture": Picture}
     tree = compile(code, "<code>", "exec", _ast.PyCF_ONLY_AST)
+    assert isinstance(tree, _ast.Module)
     last = tree.body.pop().value if tree.body and isinstance(tree.body[-1], _ast.Expr) else None
     exec(compile(tree, "<code>", "exec"), names)
     value = last and eval(compile(_ast.Expression(last), "<code>", "eval"), names)

@@ -85,9 +85,7 @@ class Draft(K3Module):
         """What `forward` would cache, which is all that is wanted of tokens that are already known."""
         attention = self.layer.self_attn
         assert isinstance(attention, MLA)
-        x = attention.kv_a_proj_with_mqa(self.layer.input_layernorm(self._joined(previous, embeddings)))
-        latent, shared_key = x.split([self.config.kv_rank, self.config.shared_key_dim], -1)
-        return torch.cat([attention.kv_a_layernorm(latent), shared_key], -1)[:, None]
+        return attention.entries(self.layer.input_layernorm(self._joined(previous, embeddings)))
 
     def forward(self, previous: Tensor, embeddings: Tensor, layout: Layout) -> Tensor:
         """All are [tokens, hidden]. The result is the next step's `previous`, and after `norm` the head's input."""

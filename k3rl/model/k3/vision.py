@@ -84,7 +84,8 @@ class Block(nn.Module):
     def forward(self, x: Tensor, by: Tensor) -> Tensor:
         """Each item's patches attend to one another. `by` is one item's `turns`."""
         q, k, v = self.wqkv(self.norm0(x)).unflatten(0, (-1, len(by))).unflatten(-1, (3, self.heads, -1)).unbind(2)
-        attended = F.scaled_dot_product_attention(*(part.transpose(1, 2) for part in (rotate(q, by), rotate(k, by), v)))
+        q, k, v = (part.transpose(1, 2) for part in (rotate(q, by), rotate(k, by), v))
+        attended = F.scaled_dot_product_attention(q, k, v)
         x = x + self.wo(attended.transpose(1, 2).reshape(len(x), -1))
         return x + self.mlp["fc1"](F.gelu(self.mlp["fc0"](self.norm1(x)), approximate="tanh"))
 
