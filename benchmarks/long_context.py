@@ -9,7 +9,6 @@ enough to act. Each has a process of its own, tuned as a worker is, whose whole 
 
 import argparse
 import dataclasses
-import math
 import time
 from collections.abc import Sequence
 from typing import Any
@@ -81,7 +80,7 @@ def prepared() -> tuple[K3Model, Lenient]:
 
 
 def episode(tokens: int) -> dict[str, float]:
-    (model, chat), environment = prepared(), AsksAgain(math.ceil(tokens * 16 / 15 / 0.98))
+    (model, chat), environment = prepared(), AsksAgain(tokens * 11 // 10 + 256)
     engine, config = Clocked(model, EngineConfig()), RolloutConfig(max_tokens=2048, max_context=2 * tokens)
     played = Episode("long", next(environment.tasks("eval", 0)), "max")
     Runner(engine, chat, {"long": environment}, config, Sandboxes()).run([played])

@@ -60,7 +60,7 @@ distill:
 eval: {tasks: 300}
 
 draft:
-  episodes: 900
-  steps: 200
+  episodes: 720
+  steps: 130
   batch_tokens: 1500
   optimizer: {lr: 1.0e-2, final_lr: 0}
