@@ -64,9 +64,9 @@ def _run(code: str) -> None:
     names = {"__name__": "__main__", "picture": _load(), "show": show, "Picture": Picture}
     tree = compile(code, "<code>", "exec", _ast.PyCF_ONLY_AST)
     assert isinstance(tree, _ast.Module)
-    last = tree.body.pop().value if tree.body and isinstance(tree.body[-1], _ast.Expr) else None
+    last = tree.body.pop() if tree.body and isinstance(tree.body[-1], _ast.Expr) else None
     exec(compile(tree, "<code>", "exec"), names)
-    value = last and eval(compile(_ast.Expression(last), "<code>", "eval"), names)
+    value = eval(compile(_ast.Expression(last.value), "<code>", "eval"), names) if isinstance(last, _ast.Expr) else None
     if isinstance(value, Picture):
         show(value)
     elif value is not None:
