@@ -47,10 +47,11 @@ RECIPE = {
     "rl": {"steps": 4, "problems": 3, "samples": 3, "pause_at": 0.5},
     "distill": {"steps": 5, "problems": 8, "pause_at": 0.5},
     "eval": {"tasks": 6},
+    "draft": {"episodes": 6, "steps": 6, "batch_tokens": 100, "unroll": 2, "eval_tasks": 1},
 }
 TRAINING = ["sft", "rl/tally/max", "rl/tally/high", "rl/tally/low", "distill"]
 JOBS = ["synth", "sft", "budgets/tally", *TRAINING[1:], "eval/sft/tally", "eval/experts/tally", "eval/student/tally"]
-JOBS += ["export"]
+JOBS += ["draft", "export"]
 
 
 class Tally(Environment):
@@ -138,10 +139,10 @@ def whereabouts(run: Path) -> str:
 
 def results(run: Path) -> dict[str, Any]:
     """Every model's bytes, the data and the held-out episodes, every step's metrics but its times, and MLflow."""
-    patterns = "**/model/*", "export/[!.]*", "synth/conversations.jsonl", "budgets/*/problems.jsonl", "eval/*/*/epi*"
-    files = [file for pattern in patterns for file in run.glob(pattern) if file.name != "done.json"]
+    patterns = "**/model/*", "export/**/[!.]*", "synth/conv*", "budgets/*/problems.jsonl", "eval/*/*/epi*"
+    files = [f for pattern in patterns for f in run.glob(pattern) if f.is_file() and f.name != "done.json"]
     found: dict[str, Any] = {str(f.relative_to(run)): hashlib.sha256(f.read_bytes()).hexdigest() for f in files}
-    for job in TRAINING:
+    for job in *TRAINING, "draft":
         found[job] = [{k: v for k, v in row.items() if k != "time" and "seconds" not in k} for row in rows(run / job)]
     if (run / "mlflow.db").exists():
         with contextlib.closing(sqlite3.connect(run / "mlflow.db")) as store:

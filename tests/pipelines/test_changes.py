@@ -65,7 +65,7 @@ def test_a_raised_step_count_goes_on_and_sets_aside_what_was_built_on_the_shorte
     experts = [f"rl/tally/{effort}" for effort in ("max", "high", "low")]
     before = {job: logits(run.model(job)) for job in (*experts, "distill")}
     first = list(run.metrics(experts[1]))
-    redone = dict.fromkeys(["distill", "eval/experts/tally", "eval/student/tally", "export"], 0)
+    redone = dict.fromkeys(["distill", "eval/experts/tally", "eval/student/tally", "draft", "export"], 0)
     assert go(run.path, "rl.steps=2", "distill.optimizer.lr=0.01") == dict.fromkeys(experts, 1) | redone
     assert [row["step"] for row in run.metrics(experts[1])] == [1, 2] and next(run.metrics(experts[1])) == first[0]
     assert all(torch.equal(logits(run.path / "superseded/1" / job / "model"), old) for job, old in before.items())
@@ -73,7 +73,7 @@ def test_a_raised_step_count_goes_on_and_sets_aside_what_was_built_on_the_shorte
     with pytest.raises(InputError, match=r"rl.steps: 2 -> 1"):
         go(run.path)
     ran = go(run.path, "sft.steps=3")
-    assert ran.pop("sft") == 2 and "synth" not in ran and set(ran.values()) == {0} and len(ran) == 9
+    assert ran.pop("sft") == 2 and "synth" not in ran and set(ran.values()) == {0} and len(ran) == 10
 
 
 def test_a_damaged_checkpoint_takes_the_metrics_back_with_it(run, caplog, monkeypatch):
@@ -158,7 +158,7 @@ def member(rank, folder):
                     break
                 except Stopped:
                     stops.append(job.stage)
-    assert set(stops) >= {"synth", "sft", "budgets", "rl", "distill", "eval"}, stops
+    assert set(stops) >= {"synth", "sft", "budgets", "rl", "distill", "eval", "draft"}, stops
 
 
 def test_a_team_that_is_stopped_in_every_stage_ends_as_an_undisturbed_one(tmp_path):
