@@ -8,14 +8,14 @@ from torch import Tensor
 
 from k3rl_kernels.cpu.build import LEAST_WIDTH, is_plain, kernel
 
-_MOST_ROWS = 96  # beyond which repacking the weights pays. For one row, PyTorch repacks nothing
+_MOST_ROWS = 96  # beyond which repacking the weights pays
 
 
 def linear(x: Tensor, weights: Sequence[Tensor]) -> Tensor | None:
     if torch.is_grad_enabled() or (width := x.shape[-1]) < LEAST_WIDTH or width % 2 or len(weights) > 3:
         return None
     rows, places = x.numel() // width, [0] * 6
-    if not (1 < rows <= _MOST_ROWS and is_plain(x)):
+    if not (0 < rows <= _MOST_ROWS and is_plain(x)):
         return None
     for number, weight in enumerate(weights):
         if not (is_plain(weight) and weight.stride() == (width, 1) and weight.shape[1] == width):
