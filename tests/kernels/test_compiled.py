@@ -51,7 +51,7 @@ def test_compiled_products_match_and_a_row_does_not_depend_on_its_batch(compiler
     x, weight = torch.randn(70, 400)[:, ::2], torch.randn(401, 200)
     whole = cpu.linear(x, [weight])
     assert_close(whole, x.double() @ weight.double().T, 1e-5)
-    for rows in 2, 8, 9, 16, 17, 33:
+    for rows in 1, 2, 8, 9, 16, 17, 33:
         assert torch.equal(cpu.linear(x[None, :rows], [weight]), whole[None, :rows])
     parts = [part.clone() for part in weight.split([24, 7, 370])]
     assert all(map(torch.equal, kernels.linears(x, parts), whole.split([24, 7, 370], 1)))
