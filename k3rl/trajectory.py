@@ -59,6 +59,16 @@ class Segment:
         return cls(**row)
 
 
+def in_batches(segments: Sequence[Segment], limit: int) -> list[slice]:
+    """Runs of at most `limit` tokens. A longer segment goes alone."""
+    starts, size = [], limit
+    for number, segment in enumerate(segments):
+        if (size := size + len(segment.tokens)) > limit:
+            starts.append(number)
+            size = len(segment.tokens)
+    return [slice(*ends) for ends in zip(starts, [*starts[1:], len(segments)])]
+
+
 @dataclass
 class Trajectory:
     """An episode's contexts. There is more than one only if the context was rewritten on the way."""

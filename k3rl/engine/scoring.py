@@ -8,7 +8,7 @@ from torch import Tensor
 from k3rl.model.adapters import Adapters
 from k3rl.model.base import LanguageModel
 from k3rl.model.layout import Packed
-from k3rl.trajectory import Segment
+from k3rl.trajectory import Segment, in_batches
 
 
 @torch.no_grad()
@@ -19,21 +19,18 @@ def score_with_adapters(
 
     A batch has about `limit` tokens. The model chooses its own experts, whatever routes the segments have.
     """
-    adapters, batches, size = Adapters(model), list[list[int]](), limit
-    for number, (name, segment) in enumerate(zip(names, segments, strict=True)):
+    adapters = Adapters(model)
+    for name, _ in zip(names, segments, strict=True):
         adapters.check(name)
-        if (size := size + len(segment.tokens)) > limit:
-            batches, size = [*batches, []], len(segment.tokens)
-        batches[-1].append(number)
     scores: list[Tensor] = []
-    for batch in batches:
-        own = [segments[number] for number in batch]
+    for batch in in_batches(segments, limit):
+        own = segments[batch]
         steps = [step for s in own for step in zip(s.tokens, s.tokens[1:], s.loss_mask[1:])]
         inputs, targets, wanted = torch.tensor(steps, device=model.device).unbind(1)
         lengths, rows = [len(segment.tokens) - 1 for segment in own], wanted.nonzero()[:, 0]
         layout = Packed(lengths, model.device)
         layout.images = [image for segment in own for image in segment.images]
-        with adapters.mixed([names[number] for number in batch], lengths):
+        with adapters.mixed(names[batch], lengths):
             features = model.features(inputs, layout)
         scores += model.logprobs(features[rows], targets[rows], temperature).cpu().split([s.loss_tokens for s in own])
     return scores

@@ -1,6 +1,5 @@
 """A draft's folder: its weights as the release would store a layer's, and a mark of the model that it belongs to."""
 
-import shutil
 from pathlib import Path
 
 import torch
@@ -45,8 +44,7 @@ def save_draft(draft: Draft, target: K3Model, path: Path, writes: bool = True) -
             folder.mkdir()
             shards.write_shards((_tensors(draft) | {_MARK: mark}).items(), folder, shards.SHARD_BYTES)
             write_json(folder / _SETTINGS, {"version": FORMAT, "experts": draft.config.experts})
-            for weights in folder.glob("*.safetensors"):  # which only their owner could read
-                shutil.copymode(folder / _SETTINGS, weights)
+            shards.share(folder, _SETTINGS)
 
 
 def _open(folder: Path) -> tuple[int, shards.Shards]:

@@ -1,6 +1,7 @@
 """Sharded safetensors files, read and written one shard at a time."""
 
 import json
+import shutil
 import struct
 from collections.abc import Iterable, Iterator
 from itertools import groupby
@@ -117,6 +118,12 @@ def write_own(tensors: Iterable[tuple[str, Tensor]], stem: Path) -> None:
     """Write this rank's tensors to files named STEM-NUMBER, with no index."""
     for number, held in groupby(_numbered(tensors, SHARD_BYTES), lambda entry: entry[0]):
         _write({name: x.cpu() for _, name, x in held}, stem.with_name(f"{stem.name}-{number:05}"))
+
+
+def share(folder: Path, like: str) -> None:
+    """Give the weights the mode of the file `like`. safetensors lets only their owner read them, whatever the umask."""
+    for weights in folder.glob("*.safetensors"):
+        shutil.copymode(folder / like, weights)
 
 
 def write_shards(tensors: Iterable[tuple[str, Tensor]], folder: Path, shard_bytes: int, team: Team = SOLO) -> None:

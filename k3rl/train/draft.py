@@ -20,7 +20,7 @@ from k3rl.train.checkpoint import Checkpoints
 from k3rl.train.sft import fit
 from k3rl.train.stabilizers import Stabilizers
 from k3rl.train.trainer import Metrics, Trainer, TrainerConfig
-from k3rl.trajectory import Segment
+from k3rl.trajectory import Segment, in_batches
 
 _LOSSES = {"acceptance": unrolling.acceptance_loss, "kl": unrolling.kl_loss}
 
@@ -43,11 +43,7 @@ class DraftConfig(Settings):
 
 def _passes(target: K3Model, segments: Sequence[Segment], limit: int) -> list[list[Segment]]:
     """Of about `limit` tokens. The ranks of a sharded target need equally many, so some may have nothing to learn."""
-    passes, size = list[list[Segment]](), limit
-    for segment in segments:
-        if (size := size + len(segment.tokens)) > limit:
-            passes, size = [*passes, []], len(segment.tokens)
-        passes[-1].append(segment)
+    passes = [list(segments[batch]) for batch in in_batches(segments, limit)]
     most = max(pieces.holders(target.head).gather([len(passes)]))
     return passes + [[Segment([0, 0], [False, False])]] * (most - len(passes))
 

@@ -7,7 +7,7 @@ import torch
 
 from k3rl.errors import InputError, suggest
 from k3rl.files import atomic, explaining_a_full_disk
-from k3rl.model import draft_store, pieces
+from k3rl.model import draft_store, pieces, shards
 from k3rl.model.base import LanguageModel
 from k3rl.model.k3.release import MASTERS
 from k3rl.model.locate import adapter_base, is_k3, locate
@@ -28,12 +28,6 @@ def _with_card(files: dict[str, bytes], card: Card) -> dict[str, bytes]:
     return kept | {CARD: card.text(inherited=files.get(CARD, b"")).encode()}
 
 
-def _share(folder: Path) -> None:
-    """safetensors writes files that only their owner can read, whatever the umask."""
-    for weights in folder.glob("*.safetensors"):
-        shutil.copymode(folder / CARD, weights)
-
-
 def save_export(model: LanguageModel, recipe: Recipe, run: RunDirectory, job: str, out: Path) -> None:
     """Write the model of `job`, opened as for evaluation, with its card. Every rank of a sharded model calls this."""
     assert model.folder
@@ -43,7 +37,7 @@ def save_export(model: LanguageModel, recipe: Recipe, run: RunDirectory, job: st
     # Not in the precision that the model came in: BF16 would round away most of a small update.
     save_model(model, out, training_state=True)
     if pieces.holders(model.head).leads:
-        _share(out)
+        shards.share(out, CARD)
         for masters in out.glob(f"{MASTERS}*"):
             masters.unlink()
         if drafts:
@@ -74,7 +68,7 @@ def _save_adapter(recipe: Recipe, run: RunDirectory, job: str, out: Path, named:
         lora.stack_adapters(adapters, folder, name or "./base")
         for file, content in files.items():
             (folder / file).write_bytes(content)
-        _share(folder)
+        shards.share(folder, CARD)
         if not name:
             (folder / "base").mkdir()
             weights = [*source.glob("*.safetensors"), *source.glob("*.safetensors.index.json")]
