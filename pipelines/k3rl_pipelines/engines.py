@@ -62,6 +62,11 @@ class Engines:
         self._pool.attach(model)
         return self._pool
 
+    def detach(self) -> None:
+        """Let go of the model of the engine that was opened last, which must not be used again."""
+        if self._pool:
+            self._pool.detach()
+
     def teachers(self, folders: Mapping[str, Path]) -> VllmTeachers | None:
         """Teachers on the open engines, if those are vLLM's and can take them."""
         pool = self._pool

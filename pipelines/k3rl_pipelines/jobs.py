@@ -213,10 +213,12 @@ class Worker:
         chat, ledger = load_chat(self._start), self._ledger(sum(map(len, cells.values())))
         played: list[Episode] = []
         for name, path, episodes in batches:
+            self.bench.engines.detach()
             gc.collect()  # a parallel model is a cycle of references, and would stay on its device
             model, is_own = self.bench.open_to_sample(path), path not in recipe.distill.teachers.values()
             runner = self.bench.runner(model, chat, self.bench.engines.open(model, self._team, drafts=is_own))
             played += ledger.played(name, episodes, play_with(runner, config.temperature))
+            del model, runner  # or the next would be loaded beside this one
         rows = (
             {"task": e.task.id, "source": e.task.source, "effort": e.effort, "ending": e.ending, "score": e.score}
             | {"text": "\n\n".join(chat.decode(segment.tokens) for segment in e.trajectory.segments)}

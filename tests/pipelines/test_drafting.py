@@ -2,6 +2,7 @@
 
 import json
 import re
+import weakref
 
 import pytest
 import torch
@@ -18,7 +19,8 @@ from k3rl_pipelines.cli_serve import serve
 from k3rl_pipelines.jobs import Worker
 from k3rl_pipelines.report import build_report, write_report
 from k3rl_pipelines.rundir import RunDirectory
-from k3rl_pipelines.stages import all_jobs
+from k3rl_pipelines.stages import Job, all_jobs
+from k3rl_pipelines.workbench import Workbench
 from reference import stored_tensors
 from support import small_model
 
@@ -144,3 +146,17 @@ def test_every_stage_of_a_run_follows_the_curriculum(home, tmp_path):
     pool = map(json.loads, (run.path / "budgets/a/problems.jsonl").read_text().splitlines())
     assert [row["task"]["length"] for row in pool] == [row["length"] for row in run.metrics("rl/a/max")] == [20, 40]
     assert list(build_report(recipe, run)["eval"]["experts"]["a/max"]["lengths"]) == ["20", "40"]
+
+
+def test_evaluation_holds_one_expert_at_a_time(home, tmp_path, monkeypatch):
+    opened, open_to_sample = [], Workbench.open_to_sample
+
+    def alone(bench, path):
+        assert not any(model() for model in opened)
+        opened.append(weakref.ref(model := open_to_sample(bench, path)))
+        return model
+
+    monkeypatch.setattr(Workbench, "open_to_sample", alone)
+    recipe = recipe_in(home, "stages=[distill]", "efforts=[max,low]", f"distill.teachers.a={home}/other")
+    Worker(recipe, RunDirectory(tmp_path)).do(Job("eval/experts/a"))
+    assert len(opened) == 2
