@@ -45,6 +45,7 @@ def pytest_collection_modifyitems(items):
 def _fresh_torch():
     torch.manual_seed(0)
     torch.set_flush_denormal(False)  # a command run in this process turns it on, but Triton's interpreter needs them
+    torch.set_num_threads(1)  # that is for this thread alone: any other that the command started goes on flushing
 
 
 @pytest.fixture(scope="session")
