@@ -23,7 +23,7 @@ from k3rl.errors import InputError
 from k3rl.images import Image
 from k3rl.model import sharding
 from k3rl.model.adapters import Adapters
-from k3rl.model.base import KeepsOwnCache, LanguageModel
+from k3rl.model.base import DecodingStep, KeepsOwnCache, LanguageModel
 from k3rl.model.layout import Memory
 
 
@@ -54,6 +54,7 @@ class BuiltinEngine:
         self._encoded: dict[Image, Tensor] = {}  # kept while a prompt that has the image is being read
         # A copy of every weight would undo the sharding of a model.
         self._packed_weights: kernels.KeptWeights | None = None if sharding.is_sharded(model.head) else {}
+        self._fused_steps: dict[str, DecodingStep | None] = {}  # by the active adapter
         #: The most tokens of one sequence. Room is kept for the copy of a shared page, and for drafted tokens.
         self.longest = min(model.context_length, PAGE * (self._capacity.pages - 1) - (self._width - 1))
 
@@ -119,6 +120,7 @@ class BuiltinEngine:
             self._own_caches.clear()
         if self._packed_weights:
             self._packed_weights.clear()
+        self._fused_steps.clear()
         self._steps_waited = 0
         self._overfull = False
         self._encoded = {}
@@ -269,10 +271,25 @@ class BuiltinEngine:
         if self._own_caches:
             return self._own_caches.features(rows), distinct, sources
         layout = Decoding(pages, [row.table for row in distinct], [row.length for row in distinct])
-        features = self._features(distinct, [1] * len(distinct), layout)
+        fused = self._fused_step(distinct)
+        if fused:
+            features = fused(torch.tensor([row.tokens[-1] for row in distinct]), layout.positions, layout.table)
+        else:
+            features = self._features(distinct, [1] * len(distinct), layout)
         pairs = zip(rows, (distinct[source] for source in sources))
         pages.copy_tokens([(source.next_slot, row.next_slot) for row, source in pairs if row is not source])
         return features, distinct, sources
+
+    def _fused_step(self, rows: Sequence[Row]) -> DecodingStep | None:
+        """It multiplies with packed weights, into which only the active adapter is merged."""
+        if not (self._model.device.type == "cpu" and kernels.keeps_weights()):
+            return None
+        if any(row.request.adapter is not None for row in rows):
+            return None
+        active = self._adapters.active
+        if active not in self._fused_steps:
+            self._fused_steps[active] = self._model.fused_decoding(self._cache.pages.layers)
+        return self._fused_steps[active]
 
     def _sample(self, rows: Sequence[Row]) -> list[bool]:
         """Give each row a token. Returns whether each goes on."""

@@ -25,8 +25,8 @@ class _Paged:
     def _place(self, pages: Pages, tables: Sequence[list[int]], totals: list[int]) -> None:
         widest = max(map(len, tables))
         self._pages, self._totals = pages, totals
-        self._table = torch.tensor([table + [0] * (widest - len(table)) for table in tables], device=pages.device)
-        self._page = self._table[self.sequence_of_token, self.positions // PAGE]
+        self.table = torch.tensor([table + [0] * (widest - len(table)) for table in tables], device=pages.device)
+        self._page = self.table[self.sequence_of_token, self.positions // PAGE]
         self._slot = self.positions % PAGE
 
     def append(self, layer: int, entries: Tensor) -> Tensor:
@@ -36,7 +36,7 @@ class _Paged:
 
     def recall(self, layer: int, entries: Tensor) -> list[Tensor]:
         store = self.append(layer, entries).transpose(1, 2)
-        return [store[table[: -(-n // PAGE)]].flatten(0, 1)[:n] for table, n in zip(self._table, self._totals)]
+        return [store[table[: -(-n // PAGE)]].flatten(0, 1)[:n] for table, n in zip(self.table, self._totals)]
 
     def route(self, layer: int, chosen: Tensor) -> Tensor:
         if self._pages.shape.routes:
@@ -90,16 +90,16 @@ class Decoding(_Paged):
     ) -> Tensor:
         """`expand` sees the whole store here, so it may only slice the last dimension."""
         k, v = expand(self.append(layer, entries))
-        table, lengths = self._in_reach(window) if window else (self._table, self._lengths)
+        table, lengths = self._in_reach(window) if window else (self.table, self._lengths)
         return kernels.paged_attention(q, k, v, table, lengths, scale, window, sinks)
 
     def _in_reach(self, window: int) -> tuple[Tensor, Tensor]:
         """The table and the lengths without the pages before the window, so that a step's cost has a bound."""
         if window not in self._windowed:
             skipped = (self._lengths - window).clamp(min=0) // PAGE
-            width = self._table.shape[1]
+            width = self.table.shape[1]
             columns = skipped[:, None] + torch.arange(min(width, window // PAGE + 2), device=skipped.device)
-            self._windowed[window] = self._table.gather(1, columns.clamp(max=width - 1)), self._lengths - skipped * PAGE
+            self._windowed[window] = self.table.gather(1, columns.clamp(max=width - 1)), self._lengths - skipped * PAGE
         return self._windowed[window]
 
 

@@ -40,6 +40,10 @@ class Adapters:
             if name in layer.lora_variant or path.endswith(("kv_b_proj", "lm_head"))
         }
 
+    @property
+    def active(self) -> str:
+        return self._layers[0].active_adapters[0] if self._layers else ""
+
     def check(self, name: str | None) -> None:
         if name and name not in self._names:
             raise InputError(f"The model has no adapter '{name}'.")
@@ -52,7 +56,7 @@ class Adapters:
         if not self._layers or all(name is None for name in names):
             yield
             return
-        active = self._layers[0].active_adapters[0]
+        active = self.active
         counts = [1] * len(names) if self._model.pads else lengths
         units = [active if name is None else name for name, count in zip(names, counts) for _ in range(count)]
         places = {name: [n for n, own in enumerate(units) if own == name] for name in dict.fromkeys(units)}

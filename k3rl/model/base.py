@@ -1,7 +1,7 @@
 """What the trainer, the engines and the sharding need of any model."""
 
 from abc import abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -17,6 +17,8 @@ from k3rl.team import Team
 
 Qat = bool | Literal["auto"]
 MOST_LOGITS = 2**26  # that exist at once, where a head is more than a matrix
+#: From each row's last token [rows], its position [rows] and its pages [rows, most pages], to its features [rows, d].
+DecodingStep = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
 class Output(NamedTuple):
@@ -67,6 +69,13 @@ class LanguageModel(Trainable):
     @abstractmethod
     def features(self, tokens: Tensor, layout: Layout) -> Tensor:
         """[tokens] -> [tokens, d], the input of `logits` and `logprobs`."""
+
+    def fused_decoding(self, caches: Mapping[int, Tensor]) -> DecodingStep | None:
+        """A quicker `features` for decoding, if the family has one. It holds until a weight or the adapter changes.
+
+        `caches` has each layer's [pages, heads, page size, width].
+        """
+        return None
 
     @abstractmethod
     def save(self, folder: Path, training_state: bool) -> None:

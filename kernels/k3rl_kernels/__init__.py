@@ -1,6 +1,7 @@
 """K3's heavy operations. Each function has a gradient unless it says otherwise."""
 
-from k3rl_kernels.cpu.int16 import KeptWeights, LowRank, int16_products, keeping_weights
+from k3rl_kernels.cpu.int16 import KeptWeights, LowRank, int16_products, keeping_weights, keeps_weights
+from k3rl_kernels.cpu.llama_step import LlamaLayer, Projection, llama_step
 from k3rl_kernels.cpu.span_attention import has_span_attention, span_attention
 from k3rl_kernels.formats import MXFP4, MXFP8, Quantized
 from k3rl_kernels.ops import (
@@ -27,7 +28,9 @@ __all__ = [
     "MXFP4",
     "MXFP8",
     "KeptWeights",
+    "LlamaLayer",
     "LowRank",
+    "Projection",
     "Quantized",
     "adapted_linears",
     "attn_res_mix",
@@ -39,8 +42,10 @@ __all__ = [
     "has_span_attention",
     "int16_products",
     "keeping_weights",
+    "keeps_weights",
     "linear",
     "linears",
+    "llama_step",
     "paged_attention",
     "quantize",
     "recurrent_kda",

@@ -98,7 +98,7 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
 def linear(x: Tensor, weight: Tensor) -> Tensor:
     """x weight^T, for x [..., in]. On a CPU it is quicker than PyTorch's for a decoding step, and on AMD's always."""
-    outputs = int16.linears(x, [weight])
+    outputs = int16.linears(x, [weight], [None])
     if outputs:
         return outputs[0]
     out = cpu.linear(x, [weight])
@@ -109,7 +109,7 @@ def linear(x: Tensor, weight: Tensor) -> Tensor:
 
 def linears(x: Tensor, weights: Sequence[Tensor]) -> Sequence[Tensor]:
     """`linear` with each of a few weights, in one go where that is quicker."""
-    outputs = int16.linears(x, weights)
+    outputs = int16.linears(x, weights, [None] * len(weights))
     if outputs:
         return outputs
     out = cpu.linear(x, weights)
@@ -120,7 +120,7 @@ def linears(x: Tensor, weights: Sequence[Tensor]) -> Sequence[Tensor]:
 
 def adapted_linears(x: Tensor, weights: Sequence[Tensor], changes: Sequence[int16.LowRank | None]) -> Sequence[Tensor]:
     """`linears` for x [tokens, in], where a weight may have a low-rank change."""
-    outputs = int16.kept_linears(x, weights, changes)
+    outputs = int16.linears(x, weights, changes)
     if outputs:
         return outputs
     return [

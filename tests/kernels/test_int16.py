@@ -84,6 +84,35 @@ def test_outputs_and_gradients_are_those_of_fp64(trained):
     assert all(error(*pair) < 1e-6 for pair in zip(run(torch.float32), run(torch.float64)))
 
 
+@pytest.mark.parametrize("frozen", [(), ("weights",), ("x", "weights"), ("x", "weights", "down"), ("up",)])
+def test_with_adapters_on_some_weights_they_are_those_of_the_merged_weights_in_fp64(frozen):
+    def merged_linears(x, weights, changes):
+        merged = (w + c.scale * c.up @ c.down if c else w for w, c in zip(weights, changes))
+        return [x @ weight.T for weight in merged]
+
+    def run(linears, dtype):
+        torch.manual_seed(0)
+        inputs = []
+
+        def matrix(kind, *shape):
+            inputs.append(torch.randn(shape).to(dtype).requires_grad_(kind not in frozen))
+            return inputs[-1]
+
+        x = matrix("x", 300, 320)
+        weights = [matrix("weights", rows, 320) for rows in (400, 257, 256)]
+        first = kernels.LowRank(matrix("down", 16, 320), matrix("up", 400, 16), 0.5)
+        last = kernels.LowRank(matrix("down", 3, 320), matrix("up", 256, 3), 2.0)
+        outputs = linears(x, weights, [first, None, last])
+        sum(out.square().sum() for out in outputs).backward()
+        with torch.no_grad():
+            outputs = [*outputs, *linears(x, weights, [first, None, last])]
+        return [*outputs, *(tensor.grad for tensor in inputs if tensor.requires_grad)]
+
+    with kernels.int16_products():
+        pairs = zip(run(kernels.adapted_linears, torch.float32), run(merged_linears, torch.float64), strict=True)
+        assert all(1e-5 < error(*pair) < 5e-4 for pair in pairs)
+
+
 @pytest.mark.parametrize("processor", ["haswell", "cascadelake", "alderlake"])
 @pytest.mark.parametrize("source", ["int16_pack.c", "int16_multiply.c"])
 def test_it_compiles_for_each_instruction_set(source, processor, tmp_path):

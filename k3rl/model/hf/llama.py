@@ -1,12 +1,13 @@
 """The forward pass of Llama-style models over transformers' own modules, on flat tokens and with few operations."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 import k3rl_kernels as kernels
+from k3rl.model.base import DecodingStep
 from k3rl.model.hf.modules import Linear, Replacement
 from k3rl.model.layout import Layout, split_keys_and_values
 
@@ -27,13 +28,21 @@ def _plain_adapter(layer: Any) -> kernels.LowRank | None:
     return kernels.LowRank(down, up, layer.scaling[name])
 
 
+def _projection(layer: Any) -> kernels.Projection | None:
+    """What a linear layer computes, unless it has an unusual adapter."""
+    adapter = _plain_adapter(layer)
+    base = layer.base_layer if adapter else layer
+    return kernels.Projection(base.weight, base.bias, adapter) if type(base) is Linear else None
+
+
 def _project(x: Tensor, *layers: Any) -> Sequence[Tensor]:
     """Each layer's output for x [tokens, in], with fewer calls and passes over memory than its own forward makes."""
-    adapters = [_plain_adapter(layer) for layer in layers]
-    bases = [layer.base_layer if adapter else layer for layer, adapter in zip(layers, adapters)]
-    if not all(type(base) is Linear and base.bias is None for base in bases):
+    projections = [projection for projection in map(_projection, layers) if projection]
+    if len(projections) < len(layers):
         return [layer(x) for layer in layers]
-    return kernels.adapted_linears(x, [base.weight for base in bases], adapters)
+    weights, biases, adapters = zip(*projections)
+    products = kernels.adapted_linears(x, weights, adapters)
+    return [product if bias is None else product + bias for product, bias in zip(products, biases)]
 
 
 class _Layer(Replacement):
@@ -55,15 +64,48 @@ class _Layer(Replacement):
         hidden = kernels.swiglu(gate, up) if self.is_silu else mlp.act_fn(gate) * up
         return x + _project(hidden, mlp.down_proj)[0]
 
+    def for_kernel(self: Any, cache: Tensor) -> kernels.LlamaLayer | None:
+        attention, mlp = self.self_attn, self.mlp
+        linear = attention.q_proj, attention.k_proj, attention.v_proj, attention.o_proj
+        linear += mlp.gate_proj, mlp.up_proj, mlp.down_proj
+        projections = [projection for projection in map(_projection, linear) if projection]
+        if len(projections) < len(linear) or not self.is_silu:
+            return None
+        has_head_norms = "q_norm" in attention._modules
+        head_norms = (attention.q_norm.weight, attention.k_norm.weight) if has_head_norms else (None, None)
+        norms = self.input_layernorm.weight, self.post_attention_layernorm.weight, *head_norms
+        return kernels.LlamaLayer(cache, norms, projections)
+
 
 def replace_layers(stack: Any) -> None:
     for number, layer in enumerate(stack.layers):
         stack.layers[number] = _Layer(layer, stack.config.hidden_act == "silu")
 
 
+def _angles(stack: Any, x: Tensor, positions: Tensor) -> list[Tensor]:
+    """Their cosines and sines, each [tokens, head / 2]."""
+    return [wave[0].chunk(2, -1)[0].contiguous() for wave in stack.rotary_emb(x, positions[None])]
+
+
 def features(stack: Any, tokens: Tensor, layout: Layout) -> Tensor:
     x = stack.embed_tokens(tokens)
-    cos, sin = (wave[0].chunk(2, -1)[0].contiguous() for wave in stack.rotary_emb(x, layout.positions[None]))
+    cos, sin = _angles(stack, x, layout.positions)
     for layer in stack.layers:
         x = layer(x, layout, cos, sin)
     return stack.norm(x)
+
+
+def fused_decoding(stack: Any, caches: Mapping[int, Tensor]) -> DecodingStep | None:
+    layers = [layer.for_kernel(caches[number]) for number, layer in enumerate(stack.layers)]
+    if None in layers:
+        return None
+    through_layers = kernels.llama_step(layers, stack.config.rms_norm_eps, stack.layers[0].self_attn.scaling)
+    if not through_layers:
+        return None
+
+    def step(tokens: Tensor, positions: Tensor, table: Tensor) -> Tensor:
+        x = stack.embed_tokens(tokens)
+        cos, sin = _angles(stack, x, positions)
+        return stack.norm(through_layers(x, cos, sin, table, positions + 1))
+
+    return step

@@ -1,10 +1,12 @@
 """A Hugging Face model that reads flat tokens, so that it trains packed and decodes from the engine's paged cache."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from k3rl.model.base import DecodingStep
 from k3rl.model.hf import llama, moe
 from k3rl.model.hf.architectures import Architecture
 from k3rl.model.hf.attention import attend_through_layout
@@ -64,6 +66,9 @@ class PackedModel(HuggingFaceModel):
             return llama.features(self.decoder, tokens, layout)
         output = self.decoder(tokens[None], position_ids=layout.positions[None], use_cache=False, layout=layout)
         return output.last_hidden_state[0]
+
+    def fused_decoding(self, caches: Mapping[int, Tensor]) -> DecodingStep | None:
+        return llama.fused_decoding(self.decoder, caches) if self._is_llama else None
 
     def logits(self, features: Tensor) -> Tensor:
         logits = super().logits(features)

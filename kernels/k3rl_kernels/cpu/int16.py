@@ -114,33 +114,75 @@ def product(a: Tensor, b: Tensor) -> Tensor | None:
     return multiply(pack(a), pack(b.T))
 
 
+def _forward(rows: Packed, weight: Tensor, change: LowRank | None) -> tuple[Tensor, Tensor | None]:
+    """The product with a changed weight, and the [rows, rank] that goes into `change.up`."""
+    out = multiply(rows, pack(weight))
+    if not change:
+        return out, None
+    narrow = multiply(rows, pack(change.down)).mul_(change.scale)
+    return multiply(pack(narrow), pack(change.up), out), narrow
+
+
 class _Linears(torch.autograd.Function):
+    """`matrices` has three for each product: its weight, and its change's down and up, which may be None."""
+
     @staticmethod
-    def forward(ctx: Any, x: Tensor, *weights: Tensor) -> tuple[Tensor, ...]:
-        # The weights' gradients need x packed the other way, and it takes half the memory so.
-        columns = pack(x.T).data if any(ctx.needs_input_grad[1:]) else None
-        ctx.save_for_backward(columns, *weights)
+    def forward(ctx: Any, x: Tensor, scales: Sequence[float], *matrices: Any) -> tuple[Tensor, ...]:
+        # The matrices' gradients need x packed the other way, and it takes half the memory so.
+        columns = pack(x.T).data if any(ctx.needs_input_grad[2:]) else None
         rows = pack(x)
-        return tuple(multiply(rows, pack(weight)) for weight in weights)
+        outputs, saved = [], []
+        for number, scale in enumerate(scales):
+            weight, down, up = matrices[3 * number : 3 * number + 3]
+            out, narrow = _forward(rows, weight, None if down is None else LowRank(down, up, scale))
+            outputs.append(out)
+            saved += weight, down, up, narrow
+        ctx.scales = scales
+        ctx.save_for_backward(columns, *saved)
+        return tuple(outputs)
 
     @staticmethod
     def backward(ctx: Any, *d_outputs: Tensor) -> tuple[Tensor | None, ...]:
-        columns, *weights = ctx.saved_tensors
-        d_x, d_weights = None, []
-        for weight, d_out, is_trained in zip(weights, d_outputs, ctx.needs_input_grad[1:]):
-            if ctx.needs_input_grad[0]:
-                d_x = multiply(pack(d_out), pack(weight.T), d_x)
+        columns, *saved = ctx.saved_tensors
+        wants_x = ctx.needs_input_grad[0]
+        d_x, d_matrices = None, []
+        for number, (d_out, scale) in enumerate(zip(d_outputs, ctx.scales)):
+            weight, down, up, narrow = saved[4 * number : 4 * number + 4]
+            wants_weight, wants_down, wants_up = ctx.needs_input_grad[2 + 3 * number : 5 + 3 * number]
             x = Packed(columns, weight.shape[1], len(d_out))
-            d_weights.append(multiply(pack(d_out.T), x) if is_trained else None)
-        return d_x, *d_weights
+            d_weight = d_down = d_up = None
+            if wants_x or wants_down:
+                d_rows = pack(d_out)
+                if wants_x:
+                    d_x = multiply(d_rows, pack(weight.T), d_x)
+                if down is not None:
+                    d_narrow = multiply(d_rows, pack(up.T)).mul_(scale)
+                    d_x = multiply(pack(d_narrow), pack(down.T), d_x) if wants_x else None
+                    d_down = multiply(pack(d_narrow.T), x) if wants_down else None
+            if wants_weight or wants_up:
+                d_columns = pack(d_out.T)
+                d_weight = multiply(d_columns, x) if wants_weight else None
+                d_up = multiply(d_columns, pack(narrow.T)) if wants_up else None
+            d_matrices += d_weight, d_down, d_up
+        return d_x, None, *d_matrices
 
 
-def _serves(x: Tensor, weights: Sequence[Tensor]) -> bool:
-    is_large = _is_allowed and x.ndim == 2 and len(x) > 0 and all(map(_is_large, weights))
-    return is_large and is_plain(x) and _kernels() is not None
+def _is_matrix(x: Tensor) -> bool:
+    return x.ndim == 2 and len(x) > 0 and is_plain(x)
 
 
-def _kept_weight(kept: KeptWeights, weight: Tensor, change: LowRank | None) -> Packed:
+def keeps_weights() -> bool:
+    """Whether this thread packs large weights once, and multiplies with those."""
+    return _is_allowed and _kept.get() is not None and not torch.is_grad_enabled() and _kernels() is not None
+
+
+def _can_keep(weight: Tensor) -> bool:
+    return type(weight) is torch.nn.Parameter and _is_large(weight)
+
+
+def _kept_weight(weight: Tensor, change: LowRank | None) -> Packed:
+    kept = _kept.get()
+    assert kept is not None
     key = id(weight), id(change.up if change else None)
     if key not in kept:
         merged = torch.addmm(weight, change.up, change.down, alpha=change.scale) if change else weight
@@ -148,24 +190,26 @@ def _kept_weight(kept: KeptWeights, weight: Tensor, change: LowRank | None) -> P
     return kept[key][0]
 
 
-def kept_linears(x: Tensor, weights: Sequence[Tensor], changes: Sequence[LowRank | None]) -> list[Tensor] | None:
-    """x [rows, in] by each weight [out, in] with its change merged in, if packed weights are being kept."""
-    kept = _kept.get()
-    are_parameters = all(type(weight) is torch.nn.Parameter for weight in weights)
-    if kept is None or torch.is_grad_enabled() or not (are_parameters and _serves(x, weights)):
-        return None
-    rows = pack(x)
-    return [multiply(rows, _kept_weight(kept, weight, change)) for weight, change in zip(weights, changes)]
+def kept_weight(weight: Tensor, change: LowRank | None) -> Packed | None:
+    """The weight [out, in] with its change merged in, if it is one that is kept."""
+    return _kept_weight(weight, change) if keeps_weights() and _can_keep(weight) else None
 
 
-def linears(x: Tensor, weights: Sequence[Tensor]) -> Sequence[Tensor] | None:
-    """x [rows, in] by each of the weights [out, in]."""
-    if not _serves(x, weights):
+def linears(x: Tensor, weights: Sequence[Tensor], changes: Sequence[LowRank | None]) -> Sequence[Tensor] | None:
+    """x [rows, in] by each of the weights [out, in], with its change."""
+    if not (_is_allowed and _is_matrix(x) and all(map(_is_large, weights)) and _kernels()):
         return None
-    outputs = kept_linears(x, weights, [None] * len(weights))
-    if outputs or len(x) < _LEAST_ROWS:
-        return outputs
-    if torch.is_grad_enabled():
-        return _Linears.apply(x, *weights)
-    rows = pack(x)
-    return [multiply(rows, pack(weight)) for weight in weights]
+    if not all(is_plain(change.down) and is_plain(change.up) for change in changes if change):
+        return None
+    if keeps_weights() and all(map(_can_keep, weights)):
+        rows = pack(x)
+        return [multiply(rows, _kept_weight(weight, change)) for weight, change in zip(weights, changes)]
+    if len(x) < _LEAST_ROWS:
+        return None
+    if not torch.is_grad_enabled():
+        rows = pack(x)
+        return [_forward(rows, weight, change)[0] for weight, change in zip(weights, changes)]
+    matrices: list[Tensor | None] = []
+    for weight, change in zip(weights, changes):
+        matrices += (weight, change.down, change.up) if change else (weight, None, None)
+    return _Linears.apply(x, [change.scale if change else 0.0 for change in changes], *matrices)
