@@ -16,6 +16,7 @@ HOST_TIMEOUT = timedelta(hours=12)
 LOOPBACK = "127.0.0.1"
 _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_MAX = -1, -2, -4  # glibc's numbers for mallopt's parameters
 _THREAD_HEAP_BYTES = 2**26
+_OMP_PAUSE_SOFT = 1
 
 
 def available_cores() -> int:
@@ -33,6 +34,17 @@ def tune_process(threads: int) -> None:
         libc.mallopt(_M_MMAP_MAX, 0)
         libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
         libc.mallopt(_M_TOP_PAD, _THREAD_HEAP_BYTES)  # or the compute thread's heaps are unmapped whenever they empty
+
+
+def release_idle_threads() -> None:
+    """End the OpenMP threads that serve the calling thread, before another thread takes over the computing.
+
+    GNU's OpenMP keeps a pool for each caller. Once the pools have more threads than there are cores, every thread
+    sleeps after each operation, and a decoding step takes twice as long.
+    """
+    pause = getattr(ctypes.CDLL(None), "omp_pause_resource_all", None) if platform.system() == "Linux" else None
+    if pause:
+        pause(_OMP_PAUSE_SOFT)
 
 
 def free_port(host: str) -> int:

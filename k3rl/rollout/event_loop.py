@@ -11,6 +11,8 @@ from typing import Any, Self, TypeVar
 
 import torch
 
+from k3rl.process import release_idle_threads
+
 T = TypeVar("T")
 
 
@@ -27,6 +29,7 @@ class EventLoop:
 
     def __enter__(self) -> Self:
         if not self._users:
+            release_idle_threads()
             self._runner = asyncio.Runner(loop_factory=_Loop)
             gpu = torch.cuda.current_device() if torch.cuda.is_initialized() else -1  # a new thread does not inherit it
             self._compute = ThreadPoolExecutor(1, "compute", torch.cuda.set_device, (gpu,))
