@@ -59,6 +59,11 @@ def cispo_loss(batch: LossBatch) -> Tensor:
     return -((batch.clip(batch.ratio) * batch.advantages).detach() * batch.logprobs)
 
 
+def reinforce_loss(batch: LossBatch) -> Tensor:
+    """Cross-entropy weighted by the advantage, with no ratio: that of rejection-sampling fine-tuning."""
+    return -(batch.advantages * batch.logprobs)
+
+
 def gspo_ratio(batch: LossBatch) -> Tensor:
     """The geometric mean of a sequence's ratios. Its gradient reaches each token through that token's own term."""
     log_ratio = batch.sequence_mean(batch.log_ratio.detach()) + batch.log_ratio - batch.log_ratio.detach()

@@ -1,5 +1,6 @@
 """The policy objective of RL and distillation: a named loss, and the terms that may be added to any."""
 
+import math
 from collections.abc import Callable
 from typing import Literal, NamedTuple
 
@@ -31,13 +32,14 @@ _BUILT_IN: dict[str, tuple[Loss, Variant]] = {
     "dapo": (losses.ppo_loss, Variant(0.8, 1.28, tau=0.0, scale="std", average="token")),
     "cispo": (losses.cispo_loss, Variant(0.0, 5.0, tau=0.0, scale="std", average="token")),
     "gspo": (losses.gspo_loss, Variant(1 - 3e-4, 1 + 4e-4, tau=0.0, scale="std", average="episode")),
+    "reinforce": (losses.reinforce_loss, Variant(0.0, math.inf, tau=0.0, scale="none", average="token")),
 }
 _USERS_VARIANT = Variant(0.5, 2.0, tau=0.0, scale="none", average="token")
 
 
 class ObjectiveConfig(Settings):
     name: str = "k3"
-    """k3, grpo, dapo, cispo, gspo, or your own loss as FILE.py:NAME. It decides the keys here that are unset."""
+    """k3, grpo, dapo, cispo, gspo, reinforce, or your own loss as FILE.py:NAME. It decides the unset keys here."""
     ratio_low: float | None = Field(default=None, ge=0, le=1)
     """The lower end of the probability ratio's range."""
     ratio_high: float | None = Field(default=None, ge=1)

@@ -51,7 +51,7 @@ rl:
   problems: 8  # in a step
   samples: 8  # of each problem
   optimizer: {lr: auto}
-  objective: {name: k3}  # or grpo, dapo, cispo, gspo, or your own FILE.py:NAME
+  objective: {name: k3}  # or grpo, dapo, cispo, gspo, reinforce, or your own FILE.py:NAME
   # eval: {every: 5, keep_best: true}"""
 _DISTILL = """\
 distill:

@@ -51,6 +51,18 @@ def test_the_best_attempts_share_a_weight_of_one_unless_all_are_alike():
     assert best_attempts([1.0] * 3) == [0, 0, 0]
 
 
+def test_reinforce_is_weighted_cross_entropy_however_far_the_policy_has_moved():
+    logits = torch.randn(4, 9, generator=torch.Generator().manual_seed(0), requires_grad=True)
+    tokens, advantages = torch.tensor([3, 0, 8, 3]), torch.tensor([1.0, 0.5, 0.0, -2.0])
+    logprobs = logits.log_softmax(-1)[range(4), tokens]
+    objective = Objective(ObjectiveConfig(name="reinforce"))
+    sampler = logprobs.detach() + torch.tensor([-9.0, 9.0, 0.0, 1.0])
+    batch = losses.LossBatch(logprobs, sampler, advantages, torch.zeros(4), None, *objective.variant[:2])
+    expected = advantages * torch.nn.functional.cross_entropy(logits, tokens, reduction="none")
+    torch.testing.assert_close(*(torch.autograd.grad(loss.sum(), logits) for loss in (objective(batch), expected)))
+    assert not objective.is_clipped(batch).any()
+
+
 def test_the_entropy_bonus_has_the_exact_entropys_value_and_gradient_in_expectation():
     logits = torch.randn(7, dtype=torch.float64, requires_grad=True)
     logprobs = logits.log_softmax(0)
