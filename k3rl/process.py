@@ -1,6 +1,7 @@
 """Settings of a whole process: its threads, its memory allocator, and its process group."""
 
 import ctypes
+import gc
 import os
 import platform
 import socket
@@ -17,6 +18,7 @@ LOOPBACK = "127.0.0.1"
 _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_MAX = -1, -2, -4  # glibc's numbers for mallopt's parameters
 _THREAD_HEAP_BYTES = 2**26
 _OMP_PAUSE_SOFT = 1
+_WORTH_RETURNING = 2**31  # resident bytes, below which a collection costs a small job more than it frees
 
 
 def available_cores() -> int:
@@ -34,6 +36,15 @@ def tune_process(threads: int) -> None:
         libc.mallopt(_M_MMAP_MAX, 0)
         libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
         libc.mallopt(_M_TOP_PAD, _THREAD_HEAP_BYTES)  # or the compute thread's heaps are unmapped whenever they empty
+
+
+def return_freed_memory() -> None:
+    """Between jobs: free what cycles of references hold, such as an engine's cache, and what the heap has kept."""
+    if psutil.Process().memory_info().rss < _WORTH_RETURNING and not torch.cuda.is_initialized():
+        return
+    gc.collect()
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def release_idle_threads() -> None:

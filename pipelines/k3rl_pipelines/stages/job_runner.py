@@ -5,6 +5,7 @@ import time
 
 from k3rl.errors import Stopped
 from k3rl.files import explaining_a_full_disk
+from k3rl.process import return_freed_memory
 from k3rl.team import SOLO, Team
 from k3rl_kernels import int16_products
 from k3rl_pipelines.config.recipe import Recipe
@@ -46,4 +47,5 @@ class JobRunner:
             self.worker.engines.stop()
             raise
         self.worker.engines.close()
+        return_freed_memory()
         return {"started": started, "seconds": time.time() - started, "steps": 0} | result
