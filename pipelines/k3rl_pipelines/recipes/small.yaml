@@ -5,32 +5,34 @@ model:
   path: HuggingFaceTB/SmolLM2-135M-Instruct
   lora: {rank: 16, alpha: 32}
 
+# A call or a pattern is seldom right at first, and a wrong one shares most of its tokens with the right one. Pushing
+# wrong ones down does harm, so these two domains learn only from each group's best attempts. The rate ends at zero.
 domains:
-  # Small steps on large batches. At three times this rate, in batches of 8 problems, success fell.
   agent:
     env: small/agent
     weight: 2
     rollout: {max_tokens: 112}
     rl:
-      objective: {tau: 0, scale: none}
-      steps: 22
+      advantage: best
+      objective: {name: reinforce, scale: none}
+      steps: 38
       problems: 64
-      samples: 8
+      samples: 16
       temperature: 1.0
-      optimizer: {lr: 3.5e-4, final_lr: 0.3, warmup: 0}
-  # A pattern is seldom right at first, and a wrong one shares most of its tokens with the right one. Pushing wrong ones
-  # down did harm, so this domain learns only from each group's best attempts.
+      minibatches: 4
+      optimizer: {lr: 1.0e-3, final_lr: 0}
   coding:
     env: small/coding
     weight: 2
     rl:
       advantage: best
-      objective: {tau: 0}
+      objective: {name: reinforce, scale: none}
+      steps: 100
       problems: 48
       samples: 16
-      temperature: 1.0
-      minibatches: 6
-      optimizer: {lr: 1.0e-3, final_lr: 0.3}
+      temperature: 1.1
+      minibatches: 4
+      optimizer: {lr: 1.0e-3, final_lr: 0}
   general: {env: small/general}
 
 # A reply is one line, so there is no effort to vary and no budget to keep.
@@ -49,7 +51,7 @@ sft:
   optimizer: {lr: 2.0e-3, warmup: 0.04}
 
 rl:
-  steps: 28
+  steps: 48
   problems: 24
   samples: 12
   temperature: 1.3
@@ -60,8 +62,8 @@ rl:
 
 distill:
   start: experts
-  steps: 8
-  problems: 36
-  optimizer: {lr: 1.0e-4, warmup: 0.1}
+  steps: 10
+  problems: 96
+  optimizer: {lr: 1.5e-4, final_lr: 0, warmup: 0.1}
 
 eval: {tasks: 300, greedy: true}
