@@ -2,6 +2,7 @@
 
 from k3rl_kernels.cpu.int16 import KeptWeights, LowRank, int16_products, keeping_weights, keeps_weights
 from k3rl_kernels.cpu.llama_step import LlamaLayer, Projection, llama_step
+from k3rl_kernels.cpu.products import is_narrow
 from k3rl_kernels.cpu.span_attention import has_span_attention, span_attention
 from k3rl_kernels.formats import MXFP4, MXFP8, Quantized
 from k3rl_kernels.ops import (
@@ -41,6 +42,7 @@ __all__ = [
     "grouped_matmul",
     "has_span_attention",
     "int16_products",
+    "is_narrow",
     "keeping_weights",
     "keeps_weights",
     "linear",

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from k3rl_kernels import cpu, eager
-from k3rl_kernels.cpu import int16
+from k3rl_kernels.cpu import int16, kda
 from k3rl_kernels.eager import norm
 from k3rl_kernels.formats import BLOCK, Format, Quantized
 
@@ -98,6 +98,9 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
 def linear(x: Tensor, weight: Tensor) -> Tensor:
     """x weight^T, for x [..., in]. On a CPU it is quicker than PyTorch's for a decoding step, and on AMD's always."""
+    out = cpu.narrow_linear(x, weight)
+    if out is not None:
+        return out
     outputs = int16.linears(x, [weight], [None])
     if outputs:
         return outputs[0]
@@ -177,7 +180,9 @@ def chunk_kda(
         raise ValueError(f"lengths must be positive and add up to the {len(q)} tokens, got {list(lengths)}")
     if state is None:
         state = q.new_zeros(len(lengths), *q.shape[1:], v.shape[-1], dtype=torch.float32)
-    return implementation(q).chunk_kda(q, k, v, g, beta, state, tuple(lengths))
+    inputs = q, k, v, g, beta, state
+    results = None if os.environ.get("K3RL_KERNELS") else kda.chunk_kda(inputs, lengths)
+    return results or implementation(q).chunk_kda(*inputs, tuple(lengths))
 
 
 @torch.no_grad()
@@ -185,7 +190,9 @@ def recurrent_kda(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, stat
     """One token of each sequence, shaped as for `chunk_kda`. Updates `state` in place. No gradient."""
     if not state.is_contiguous():
         raise ValueError("state must be contiguous")
-    return implementation(q).recurrent_kda(q, k, v, g, beta, state)
+    inputs = q, k, v, g, beta, state
+    out = None if os.environ.get("K3RL_KERNELS") else kda.recurrent_kda(inputs)
+    return implementation(q).recurrent_kda(*inputs) if out is None else out
 
 
 def attn_res_mix(values: Sequence[Tensor], query: Tensor, eps: float) -> Tensor:

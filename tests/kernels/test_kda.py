@@ -4,6 +4,7 @@ import torch.nn.functional as F
 from fla.ops.kda.naive import naive_recurrent_kda
 
 import k3rl_kernels as kernels
+from k3rl_kernels.cpu import build, kda
 from support import assert_close, assert_same_function
 
 
@@ -59,6 +60,34 @@ def test_recurrent_steps_match_fla(device):
     steps = [kernels.recurrent_kda(*(x[t::6] for x in per_token), state) for t in range(6)]
     assert_close(torch.stack(steps, 1).flatten(0, 1), expected)
     assert_close(state, final)
+
+
+compiled = pytest.mark.skipif(not build.compiler_works(), reason="there is no C compiler with OpenMP")
+
+
+@compiled
+@pytest.mark.parametrize(
+    ("lengths", "options"),
+    [
+        ([5, 70, 32, 1, 33], {"heads": 3, "key": 32, "value": 32}),
+        ([40], {"key": 32, "value": 32, "gates": "repeated keys"}),
+        ([48, 17], {"key": 48, "value": 64, "gates": "at the bound"}),
+    ],
+)
+def test_the_compiled_recurrence_matches_flas_with_gradients(lengths, options):
+    torch.set_num_threads(2)
+    assert_same_function(
+        lambda *x: kda.chunk_kda(x, lengths), lambda *x: naive(lengths, *x), kda_inputs(lengths, **options), 1e-5
+    )
+
+
+@compiled
+def test_the_compiled_recurrence_decodes_with_the_bits_of_training():
+    *per_token, state = kda_inputs([6, 6], key=32, value=32)
+    expected, final = kernels.chunk_kda(*per_token, [6, 6], state)
+    steps = [kernels.recurrent_kda(*(x[t::6] for x in per_token), state) for t in range(6)]
+    assert torch.equal(torch.stack(steps, 1).flatten(0, 1), expected)
+    assert torch.equal(state, final)
 
 
 def test_what_is_kept_for_the_backward_pass_grows_linearly():

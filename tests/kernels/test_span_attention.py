@@ -21,7 +21,7 @@ def dense(q, k, v, spans, scale):
 @given(
     st.integers(2, 90),
     st.integers(0, 200),
-    st.sampled_from([(1, 1, 64), (9, 3, 64), (4, 2, 96)]),
+    st.sampled_from([(1, 1, 64), (9, 3, 64), (4, 2, 96), (1, 1, 24)]),
     st.sampled_from([3, 90]),
     st.integers(1, 3),
 )

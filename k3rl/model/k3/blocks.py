@@ -22,7 +22,7 @@ class Linear(nn.Linear):
         # For a handful of rows, CPU libraries add in another order. Padding gives a token the same rounding
         # in decoding as in one pass, which matters because later layers can magnify it hundreds of times.
         rows = x.shape[-2]
-        if rows < _FULL_ROWS and x.is_cpu and self.weight.numel() < _SMALL:
+        if rows < _FULL_ROWS and x.is_cpu and self.weight.numel() < _SMALL and not kernels.is_narrow(self.weight):
             return F.linear(F.pad(x, (0, 0, 0, _FULL_ROWS - rows)), self.weight).narrow(-2, 0, rows)
         return kernels.linear(x, self.weight)
 

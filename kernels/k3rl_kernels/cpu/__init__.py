@@ -2,6 +2,6 @@
 
 from k3rl_kernels.cpu.decoding import linear, paged_attention
 from k3rl_kernels.cpu.fused import rms_norm, rotate, swiglu
-from k3rl_kernels.cpu.products import large_linear
+from k3rl_kernels.cpu.products import large_linear, narrow_linear
 
-__all__ = ["large_linear", "linear", "paged_attention", "rms_norm", "rotate", "swiglu"]
+__all__ = ["large_linear", "linear", "narrow_linear", "paged_attention", "rms_norm", "rotate", "swiglu"]

@@ -14,9 +14,12 @@ int run(const float **values, int64_t count, const float *query, const float *ep
         for (int n = 0; n < count; n++) {
             factors[n] = 1 / sqrtf(dot(values[n] + at, values[n] + at, WIDTH) / WIDTH + *eps);
             scores[n] = dot(values[n] + at, query, WIDTH) * factors[n];
-            largest = scores[n] > largest ? scores[n] : largest;
+            largest = MAX(largest, scores[n]);
         }
-        for (int n = 0; n < count; n++) total += weights[n] = expf(scores[n] - largest);
+        for (int n = 0; n < count; n++) {
+            weights[n] = expf(scores[n] - largest);
+            total += weights[n];
+        }
         for (int n = 0; n < count; n++) weights[n] /= total;
         if (!d_out) {
             float *restrict to = outs[0] + at;
@@ -24,10 +27,15 @@ int run(const float **values, int64_t count, const float *query, const float *ep
                 for (int d = 0; d < WIDTH; d++) to[d] = (n ? to[d] : 0) + weights[n] * values[n][at + d];
             continue;
         }
-        float d_weights[count], mean = 0, *restrict sums = d_query + omp_get_thread_num() * WIDTH;
-        for (int n = 0; n < count; n++) mean += weights[n] * (d_weights[n] = dot(d_out + at, values[n] + at, WIDTH));
+        float d_weights[count], mean = 0;
+        float *restrict sums = d_query + omp_get_thread_num() * WIDTH;
         for (int n = 0; n < count; n++) {
-            float d_dot = weights[n] * (d_weights[n] - mean) * factors[n], shrink = d_dot * scores[n] * factors[n] / WIDTH;
+            d_weights[n] = dot(d_out + at, values[n] + at, WIDTH);
+            mean += weights[n] * d_weights[n];
+        }
+        for (int n = 0; n < count; n++) {
+            float d_dot = weights[n] * (d_weights[n] - mean) * factors[n];
+            float shrink = d_dot * scores[n] * factors[n] / WIDTH;  // through the norm
             float *restrict to = outs[n] + at;
             for (int d = 0; d < WIDTH; d++) {
                 to[d] = weights[n] * d_out[at + d] + d_dot * query[d] - shrink * values[n][at + d];

@@ -7,7 +7,7 @@ import os
 import platform
 import subprocess
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache
 from pathlib import Path
 
@@ -29,6 +29,11 @@ Kernel = Callable[..., int]
 def is_plain(x: Tensor) -> bool:
     """Whether a kernel can read it by its address."""
     return type(x) in _PLAIN and x.is_cpu and x.dtype is torch.float32
+
+
+def addresses(tensors: Sequence[Tensor | None]) -> "ctypes.Array[ctypes.c_int64]":
+    """An array of pointers, for a kernel to read while the caller holds it and the tensors."""
+    return (ctypes.c_int64 * len(tensors))(*(0 if x is None else x.data_ptr() for x in tensors))
 
 
 def _compile(*arguments: str) -> bytes:

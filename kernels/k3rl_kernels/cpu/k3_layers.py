@@ -1,4 +1,4 @@
-"""K3's activation and its attention residuals, in one pass each way."""
+"""K3's activation, its attention residuals and QAT's rounding, in one pass each way."""
 
 import ctypes
 from collections.abc import Sequence
@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from k3rl_kernels.cpu.build import Kernel, is_plain, kernel
+from k3rl_kernels.cpu.build import Kernel, addresses, is_plain, kernel
 from k3rl_kernels.cpu.fused import glu
+from k3rl_kernels.formats import BLOCK, Format
 from k3rl_kernels.overhead import call
 
 LEAST_WIDTH = 64  # less than other kernels ask, since each of these stands for a dozen of PyTorch's operations
@@ -18,8 +19,15 @@ def situ_glu(gate: Tensor, up: Tensor, limits: tuple[float, float]) -> Tensor | 
     return glu("situ", gate, up, LEAST_WIDTH, limits)
 
 
-def _addresses(tensors: Sequence[Tensor]) -> Any:
-    return (ctypes.c_int64 * len(tensors))(*(x.data_ptr() for x in tensors))
+def fake_quantize(x: Tensor, fmt: Format) -> Tensor | None:
+    run = kernel("fake_quantize", 8) if is_plain(x) else None
+    if not run:
+        return None
+    x = x.contiguous()
+    out = x.new_empty(x.shape)
+    described = fmt.scale_rounding - (fmt.max_exponent << 23), fmt.mantissa, fmt.min_exponent, int(fmt.largest)
+    run(x.data_ptr(), out.data_ptr(), x.numel() // BLOCK, *described, torch.get_num_threads())
+    return out
 
 
 def _mix(
@@ -32,7 +40,7 @@ def _mix(
     d_query_address: int = 0,
 ) -> None:
     """`outs` gets the mix, or with a d_out, each value's gradient."""
-    read, written = _addresses(values), _addresses(outs)
+    read, written = addresses(values), addresses(outs)
     epsilon = ctypes.c_float(eps)
     sizes = len(values[0]), torch.get_num_threads()
     inputs = ctypes.addressof(read), len(values), query.data_ptr(), ctypes.addressof(epsilon)

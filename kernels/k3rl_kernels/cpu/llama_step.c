@@ -6,7 +6,6 @@
 #define QUERIES (HEADS * HEAD)
 #define KEYS (KEY_HEADS * HEAD)
 #define ENTRY (2 * HEAD)  // a head's key and value, side by side in the cache
-#define MAX(a, b) ((a) > (b) ? (a) : (b))
 #define WIDEST MAX(MAX(HIDDEN, INNER), QUERIES)
 
 typedef int64_t size;

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from k3rl_kernels.cpu import int16
-from k3rl_kernels.cpu.build import Kernel, is_plain, kernel
+from k3rl_kernels.cpu.build import Kernel, addresses, is_plain, kernel
 
 
 class Projection(NamedTuple):
@@ -25,10 +25,6 @@ class LlamaLayer(NamedTuple):
     projections: Sequence[Projection]  # q, k, v, o, gate, up and down
 
 
-def _addresses(tensors: Sequence[Tensor | None]) -> ctypes.Array[ctypes.c_void_p]:
-    return (ctypes.c_void_p * len(tensors))(*(None if x is None else x.data_ptr() for x in tensors))
-
-
 class LlamaStep:
     """It holds the packed weights, so it must be dropped when a weight changes."""
 
@@ -37,7 +33,7 @@ class LlamaStep:
     ) -> None:
         self._run, self._layers = run, layers
         self._parts = (ctypes.c_void_p * len(parts))(*(ctypes.cast(part, ctypes.c_void_p) for part in parts))  # type: ignore[arg-type]
-        self._addresses = _addresses([x for layer in layers for x in layer])
+        self._addresses = addresses([x for layer in layers for x in layer])
         self._numbers = ctypes.c_float(eps), ctypes.c_float(scale)
         cache = layers[0][0]
         assert cache is not None

@@ -63,13 +63,6 @@ INLINE int64_t place(const Problem *p, Tile tile, int n) {
     return ((tile.first + n) / GROUP * p->heads + tile.head) * GROUP + (tile.first + n) % GROUP;
 }
 
-INLINE void transpose_square(float *to, int to_stride, const float *from, int from_stride) {
-    ints square[LANES];
-    UNROLL for (int n = 0; n < LANES; n++) square[n] = (ints)AT(from + n * from_stride);
-    transpose(square);
-    UNROLL for (int n = 0; n < LANES; n++) AT(to + n * to_stride) = (floats)square[n];
-}
-
 static void read_tile(const Problem *p, Tile tile, const float *x, float factor, float rows[TILE][WIDTH], Columns columns) {
     for (int n = 0; n < TILE; n++) {
         const float *from = x + place(p, tile, MIN(n, tile.count - 1)) * WIDTH;
@@ -89,7 +82,9 @@ static void write_tile(const Problem *p, Tile tile, float *x, const float *facto
     }
 }
 
-INLINE int overlaps(Span span, Tile tile) { return span.first * GROUP < tile.first + tile.count && span.end * GROUP > tile.first; }
+INLINE int overlaps(Span span, Tile tile) {
+    return span.first * GROUP < tile.first + tile.count && span.end * GROUP > tile.first;
+}
 
 // Takes the next keys that the tile sees, from `*next` on. Returns whether there were any.
 static int read_chunk(const Problem *p, Tile tile, int64_t *next, Chunk *chunk) {
@@ -170,7 +165,8 @@ static void backward(const Problem *p, Tile tile) {
         floats products[LANES] = {0};
         for (int lane = 0; lane < LANES; lane++) {
             int64_t own = place(p, tile, MIN(n + lane, tile.count - 1));
-            for (int d = 0; d < WIDTH; d += LANES) products[lane] += AT(d_out_rows[n + lane] + d) * AT(p->out + own * WIDTH + d);
+            for (int d = 0; d < WIDTH; d += LANES)
+                products[lane] += AT(d_out_rows[n + lane] + d) * AT(p->out + own * WIDTH + d);
             normalisers[n + lane] = n + lane < tile.count ? p->normalisers[own] : 0;
             scales[n + lane] = p->scale;
         }
@@ -201,7 +197,7 @@ int run(const float *q, const float *k, const float *v, const Span *spans, float
     if (!hulls) return 1;
     for (int64_t key = 0; key < keys; key++) {
         Span *hull = hulls + key / CHUNK, span = spans[key];
-        *hull = key % CHUNK ? (Span){MIN(hull->first, span.first), hull->end > span.end ? hull->end : span.end} : span;
+        *hull = key % CHUNK ? (Span){MIN(hull->first, span.first), MAX(hull->end, span.end)} : span;
     }
 #pragma omp parallel for num_threads(threads) schedule(dynamic) collapse(2)
     for (int64_t part = 0; part < parts; part++)

@@ -5,12 +5,14 @@ import math
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from k3rl_kernels.cpu.build import Kernel, is_plain, kernel
 from k3rl_kernels.overhead import call
 
-_WIDTHS = range(64, 257, 32)  # of a head. A narrower one's model is not worth compiling for.
+_WIDTHS = range(17, 257)  # of a head. A narrower one's model is not worth compiling for.
+_STEP = 32  # a head is padded to a multiple of it
 _MOST_PARTS = 8  # each of which has its own gradients of the keys and values
 
 
@@ -53,7 +55,7 @@ class _SpanAttention(torch.autograd.Function):
 def _kernel(q: Tensor, key_heads: int) -> Kernel | None:
     if not is_plain(q) or q.shape[2] not in _WIDTHS:
         return None
-    return kernel("span_attention", 19, GROUP=q.shape[1] // key_heads, WIDTH=q.shape[2])
+    return kernel("span_attention", 19, GROUP=q.shape[1] // key_heads, WIDTH=q.shape[2] + -q.shape[2] % _STEP)
 
 
 def has_span_attention(q: Tensor, key_heads: int) -> bool:
@@ -73,5 +75,8 @@ def span_attention(q: Tensor, k: Tensor, v: Tensor, spans: Tensor, scale: float)
         raise ValueError("Keys and values must be as wide as the queries, and their heads must divide the queries'")
     if spans.shape != (len(k), 2) or spans.dtype != torch.long or not spans.is_cpu:
         raise ValueError("Each key needs a span of two int64 on the CPU")
+    width = q.shape[2]
+    if width % _STEP:
+        q, k, v = (F.pad(x, (0, -width % _STEP)) for x in (q, k, v))
     k, v = (x if x.stride(2) == 1 else x.contiguous() for x in (k, v))
-    return call(_SpanAttention, q.contiguous(), k, v, spans.contiguous(), scale, run)
+    return call(_SpanAttention, q.contiguous(), k, v, spans.contiguous(), scale, run)[..., :width]

@@ -21,6 +21,7 @@ typedef int32_t ints __attribute__((vector_size(4 * LANES)));
 #endif
 #define AT(address) (*(floats *)(address))
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
+#define MAX(a, b) ((a) > (b) ? (a) : (b))
 #define UNROLL _Pragma("GCC unroll 32")
 #define INLINE static inline __attribute__((always_inline))
 
@@ -61,6 +62,13 @@ INLINE void transpose(ints square[LANES]) {
         }
         UNROLL for (int n = 0; n < LANES; n++) square[n] = next[n];
     }
+}
+
+INLINE void transpose_square(float *to, int64_t to_stride, const float *from, int64_t from_stride) {
+    ints square[LANES];
+    UNROLL for (int n = 0; n < LANES; n++) square[n] = (ints)AT(from + n * from_stride);
+    transpose(square);
+    UNROLL for (int n = 0; n < LANES; n++) AT(to + n * to_stride) = (floats)square[n];
 }
 
 // e^x for x <= 0, to the last bit or two: 2^n times a series in the remainder.

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from k3rl_kernels.cpu.products import is_narrow, narrow_product
 from k3rl_kernels.eager import mx
 from k3rl_kernels.eager.glu import situ_glu
 from k3rl_kernels.formats import MXFP4, MXFP8, Quantized
@@ -24,6 +25,17 @@ def _matrix(weight: Tensor | Quantized, expert: int, dtype: torch.dtype) -> Tens
     return mx.dequantize(Quantized(weight.data[expert], weight.scale[expert]), dtype)
 
 
+def _products(x: Tensor, counts: list[int], weight: Tensor | Quantized, columns: int, transposed: bool) -> Tensor:
+    """Each expert's rows of x by its matrix. -> [rows, columns]."""
+    if isinstance(weight, Tensor) and is_narrow(weight):
+        return narrow_product(x, weight.mT if transposed else weight, counts)
+    out = x.new_empty(len(x), columns)
+    for expert, rows, products in _busy(counts, x, out):
+        matrix = _matrix(weight, expert, x.dtype)
+        torch.mm(rows, matrix.t() if transposed else matrix, out=products)
+    return out
+
+
 class _Grouped(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -31,9 +43,7 @@ class _Grouped(torch.autograd.Function):
     ) -> Tensor:
         if mxfp8:
             x = mx.fake_quantize(x, MXFP8)
-        out = x.new_empty(len(x), weight.data.shape[1])
-        for expert, rows, products in _busy(counts, x, out):
-            torch.mm(rows, _matrix(weight, expert, x.dtype).t(), out=products)
+        out = _products(x, counts, weight, weight.data.shape[1], transposed=True)
         ctx.weight, ctx.counts, ctx.width = weight, counts, x.shape[1]
         ctx.save_for_backward(x if ctx.needs_input_grad[1] else None)
         return out
@@ -41,10 +51,8 @@ class _Grouped(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
         (x,) = ctx.saved_tensors
-        d_x = d_out.new_empty(len(d_out), ctx.width)
+        d_x = _products(d_out, ctx.counts, ctx.weight, ctx.width, transposed=False)
         d_master = None if x is None else d_out.new_zeros(len(ctx.counts), d_out.shape[1], ctx.width)
-        for expert, upstream, d_rows in _busy(ctx.counts, d_out, d_x):
-            torch.mm(upstream, _matrix(ctx.weight, expert, d_out.dtype), out=d_rows)
         if d_master is not None:
             for expert, upstream, rows in _busy(ctx.counts, d_out, x):
                 torch.mm(upstream.t(), rows, out=d_master[expert])

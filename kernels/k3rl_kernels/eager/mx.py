@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from k3rl_kernels.cpu import k3_layers
 from k3rl_kernels.formats import BLOCK, MXFP8, Format, Quantized
 from k3rl_kernels.overhead import constant
 
@@ -41,6 +42,9 @@ def _round_elements(blocks: Tensor, scale: Tensor, fmt: Format) -> Tensor:
 
 
 def fake_quantize(x: Tensor, fmt: Format) -> Tensor:
+    out = k3_layers.fake_quantize(x, fmt)
+    if out is not None:
+        return out
     blocks = _blocks(x)
     scale = _scale_bytes(blocks, fmt)
     return _round_elements(blocks, scale, fmt).mul_(_scale_values(scale)).flatten(-2).to(x.dtype)

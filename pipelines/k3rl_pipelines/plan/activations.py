@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from k3rl.model.base import MOST_LOGITS
 from k3rl.model.k3 import K3Config
 from k3rl.model.layout import heads_at_once
-from k3rl_kernels.cpu import k3_layers
+from k3rl_kernels.cpu import k3_layers, kda
 from k3rl_kernels.eager import logprobs
 from k3rl_kernels.eager.kda import CHUNK
 from k3rl_pipelines.plan.layers import Attention, DeltaRule, LatentAttention, Layer, Routed
@@ -110,6 +110,8 @@ def _chunks(p: Pass, heads: int, key_dim: int, value_dim: int) -> Cost:
     states = heads * key_dim * value_dim // CHUNK  # one for each chunk
     if p.gpu:
         return p.each((3 * p.size + FP32) * width, p.size * (2 * states + 10 * width) + FP32 * width)
+    if p.size == FP32 and key_dim in kda.WIDTHS and value_dim in kda.WIDTHS:  # that kernel keeps only its inputs
+        return p.each(4 * FP32 * width, 5 * FP32 * width)
     squares = 3 * CHUNK * heads
     return p.each(FP32 * (6 * width + squares + states), FP32 * (14 * width + squares + states))
 
