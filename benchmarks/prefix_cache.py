@@ -14,6 +14,7 @@ from k3rl.model.base import LanguageModel
 from k3rl.model.k3 import K3Model
 from k3rl.model.store import load_model
 from k3rl.process import available_cores, tune_process
+from k3rl_kernels import int16_products
 from k3rl_pipelines.recipes import load_recipe
 
 REPLY = 32  # tokens of a tool call
@@ -64,4 +65,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    with int16_products():  # as in a run
+        main()
