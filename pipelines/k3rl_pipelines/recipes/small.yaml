@@ -62,8 +62,8 @@ rl:
 
 distill:
   start: experts
-  steps: 10
-  problems: 96
-  optimizer: {lr: 1.5e-4, final_lr: 0, warmup: 0.1}
+  steps: 32
+  problems: 72
+  optimizer: {lr: 3.0e-4, final_lr: 0, warmup: 0.05}
 
 eval: {tasks: 300, greedy: true}
