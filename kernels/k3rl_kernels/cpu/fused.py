@@ -9,8 +9,6 @@ from torch import Tensor
 from k3rl_kernels.cpu.build import LEAST_WIDTH, Kernel, is_plain, kernel
 from k3rl_kernels.overhead import call
 
-_LEAST_NORM_WIDTH = 32
-
 
 class _RmsNorm(torch.autograd.Function):
     @staticmethod
@@ -35,7 +33,7 @@ class _RmsNorm(torch.autograd.Function):
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor | None:
     width = x.shape[-1]
-    if width < _LEAST_NORM_WIDTH or weight.shape != (width,) or not (is_plain(x) and is_plain(weight)):
+    if width < LEAST_WIDTH or weight.shape != (width,) or not (is_plain(x) and is_plain(weight)):
         return None
     run = kernel("norm", 8, WIDTH=width)
     return call(_RmsNorm, x.contiguous(), weight.contiguous(), eps, run) if run else None
