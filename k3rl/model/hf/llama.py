@@ -66,7 +66,7 @@ class _Layer(Replacement):
 
     def for_kernel(self: Any, cache: Tensor) -> kernels.LlamaLayer | None:
         attention, mlp = self.self_attn, self.mlp
-        linear = attention.q_proj, attention.k_proj, attention.v_proj, attention.o_proj
+        linear = [attention.q_proj, attention.k_proj, attention.v_proj, attention.o_proj]
         linear += mlp.gate_proj, mlp.up_proj, mlp.down_proj
         projections = [projection for projection in map(_projection, linear) if projection]
         if len(projections) < len(linear) or not self.is_silu:

@@ -131,7 +131,8 @@ class _Linears(torch.autograd.Function):
         # The matrices' gradients need x packed the other way, and it takes half the memory so.
         columns = pack(x.T).data if any(ctx.needs_input_grad[2:]) else None
         rows = pack(x)
-        outputs, saved = [], []
+        outputs = []
+        saved: list[Tensor | None] = []
         for number, scale in enumerate(scales):
             weight, down, up = matrices[3 * number : 3 * number + 3]
             out, narrow = _forward(rows, weight, None if down is None else LowRank(down, up, scale))
@@ -145,7 +146,8 @@ class _Linears(torch.autograd.Function):
     def backward(ctx: Any, *d_outputs: Tensor) -> tuple[Tensor | None, ...]:
         columns, *saved = ctx.saved_tensors
         wants_x = ctx.needs_input_grad[0]
-        d_x, d_matrices = None, []
+        d_x = None
+        d_matrices: list[Tensor | None] = []
         for number, (d_out, scale) in enumerate(zip(d_outputs, ctx.scales)):
             weight, down, up, narrow = saved[4 * number : 4 * number + 4]
             wants_weight, wants_down, wants_up = ctx.needs_input_grad[2 + 3 * number : 5 + 3 * number]
