@@ -281,7 +281,7 @@ class BuiltinEngine:
         return features, distinct, sources
 
     def _fused_step(self, rows: Sequence[Row]) -> DecodingStep | None:
-        """It multiplies with packed weights, into which only the active adapter is merged."""
+        """The model's decoding step in one call, if it has one. Its weights hold only the active adapter."""
         if not (self._model.device.type == "cpu" and kernels.keeps_weights()):
             return None
         if any(row.request.adapter is not None for row in rows):

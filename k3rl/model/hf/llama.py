@@ -28,17 +28,22 @@ def _plain_adapter(layer: Any) -> kernels.LowRank | None:
     return kernels.LowRank(down, up, layer.scaling[name])
 
 
-def _projection(layer: Any) -> kernels.Projection | None:
-    """What a linear layer computes, unless it has an unusual adapter."""
-    adapter = _plain_adapter(layer)
-    base = layer.base_layer if adapter else layer
-    return kernels.Projection(base.weight, base.bias, adapter) if type(base) is Linear else None
+def _projections(*layers: Any) -> list[kernels.Projection] | None:
+    """Each linear layer's weight, bias and adapter. None if any has an unusual adapter."""
+    projections = []
+    for layer in layers:
+        adapter = _plain_adapter(layer)
+        base = layer.base_layer if adapter else layer
+        if type(base) is not Linear:
+            return None
+        projections.append(kernels.Projection(base.weight, base.bias, adapter))
+    return projections
 
 
 def _project(x: Tensor, *layers: Any) -> Sequence[Tensor]:
     """Each layer's output for x [tokens, in], with fewer calls and passes over memory than its own forward makes."""
-    projections = [projection for projection in map(_projection, layers) if projection]
-    if len(projections) < len(layers):
+    projections = _projections(*layers)
+    if not projections:
         return [layer(x) for layer in layers]
     weights, biases, adapters = zip(*projections)
     products = kernels.adapted_linears(x, weights, adapters)
@@ -66,10 +71,9 @@ class _Layer(Replacement):
 
     def for_kernel(self: Any, cache: Tensor) -> kernels.LlamaLayer | None:
         attention, mlp = self.self_attn, self.mlp
-        linear = [attention.q_proj, attention.k_proj, attention.v_proj, attention.o_proj]
-        linear += mlp.gate_proj, mlp.up_proj, mlp.down_proj
-        projections = [projection for projection in map(_projection, linear) if projection]
-        if len(projections) < len(linear) or not self.is_silu:
+        qkv = attention.q_proj, attention.k_proj, attention.v_proj
+        projections = _projections(*qkv, attention.o_proj, mlp.gate_proj, mlp.up_proj, mlp.down_proj)
+        if not (projections and self.is_silu):
             return None
         has_head_norms = "q_norm" in attention._modules
         head_norms = (attention.q_norm.weight, attention.k_norm.weight) if has_head_norms else (None, None)
@@ -83,7 +87,7 @@ def replace_layers(stack: Any) -> None:
 
 
 def _angles(stack: Any, x: Tensor, positions: Tensor) -> list[Tensor]:
-    """Their cosines and sines, each [tokens, head / 2]."""
+    """The cosines and sines of the rotary positions, each [tokens, head / 2]."""
     return [wave[0].chunk(2, -1)[0].contiguous() for wave in stack.rotary_emb(x, positions[None])]
 
 

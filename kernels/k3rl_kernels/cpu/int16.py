@@ -119,8 +119,8 @@ def _forward(rows: Packed, weight: Tensor, change: LowRank | None) -> tuple[Tens
     out = multiply(rows, pack(weight))
     if not change:
         return out, None
-    narrow = multiply(rows, pack(change.down)).mul_(change.scale)
-    return multiply(pack(narrow), pack(change.up), out), narrow
+    low_rank = multiply(rows, pack(change.down)).mul_(change.scale)
+    return multiply(pack(low_rank), pack(change.up), out), low_rank
 
 
 class _Linears(torch.autograd.Function):
@@ -135,9 +135,9 @@ class _Linears(torch.autograd.Function):
         saved: list[Tensor | None] = []
         for number, scale in enumerate(scales):
             weight, down, up = matrices[3 * number : 3 * number + 3]
-            out, narrow = _forward(rows, weight, None if down is None else LowRank(down, up, scale))
+            out, low_rank = _forward(rows, weight, None if down is None else LowRank(down, up, scale))
             outputs.append(out)
-            saved += weight, down, up, narrow
+            saved += weight, down, up, low_rank
         ctx.scales = scales
         ctx.save_for_backward(columns, *saved)
         return tuple(outputs)
@@ -149,7 +149,7 @@ class _Linears(torch.autograd.Function):
         d_x = None
         d_matrices: list[Tensor | None] = []
         for number, (d_out, scale) in enumerate(zip(d_outputs, ctx.scales)):
-            weight, down, up, narrow = saved[4 * number : 4 * number + 4]
+            weight, down, up, low_rank = saved[4 * number : 4 * number + 4]
             wants_weight, wants_down, wants_up = ctx.needs_input_grad[2 + 3 * number : 5 + 3 * number]
             x = Packed(columns, weight.shape[1], len(d_out))
             d_weight = d_down = d_up = None
@@ -158,13 +158,13 @@ class _Linears(torch.autograd.Function):
                 if wants_x:
                     d_x = multiply(d_rows, pack(weight.T), d_x)
                 if down is not None:
-                    d_narrow = multiply(d_rows, pack(up.T)).mul_(scale)
-                    d_x = multiply(pack(d_narrow), pack(down.T), d_x) if wants_x else None
-                    d_down = multiply(pack(d_narrow.T), x) if wants_down else None
+                    d_low_rank = multiply(d_rows, pack(up.T)).mul_(scale)
+                    d_x = multiply(pack(d_low_rank), pack(down.T), d_x) if wants_x else None
+                    d_down = multiply(pack(d_low_rank.T), x) if wants_down else None
             if wants_weight or wants_up:
                 d_columns = pack(d_out.T)
                 d_weight = multiply(d_columns, x) if wants_weight else None
-                d_up = multiply(d_columns, pack(narrow.T)) if wants_up else None
+                d_up = multiply(d_columns, pack(low_rank.T)) if wants_up else None
             d_matrices += d_weight, d_down, d_up
         return d_x, None, *d_matrices
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from k3rl_kernels.cpu.build import Kernel, addresses, is_plain, kernel
 from k3rl_kernels.overhead import call
 
-#: Of a head's keys and of its values. A wider state leaves the first cache, and chunks of matrix products are quicker.
+#: Of a head's keys and of its values. A wider state would not stay in the L1 cache.
 WIDTHS = (32, 48, 64)
 
 

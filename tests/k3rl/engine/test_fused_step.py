@@ -17,7 +17,7 @@ from k3rl_kernels.cpu.llama_step import LlamaStep
 
 pytestmark = pytest.mark.skipif(not int16._kernels(), reason="this machine has no 16-bit products")
 SIZES = {"hidden_size": 288, "intermediate_size": 400, "num_attention_heads": 8, "num_key_value_heads": 4}
-TOLERANCE = 0.01  # of 16-bit products; a missing bias, norm or adapter is off by more than 0.1
+TOLERANCE = 0.01  # of 16-bit products
 
 
 @pytest.fixture
