@@ -53,8 +53,9 @@ def release_idle_threads() -> None:
     GNU's OpenMP keeps a pool for each caller. Once the pools have more threads than there are cores, every thread
     sleeps after each operation, and a decoding step takes twice as long.
     """
-    pause = getattr(ctypes.CDLL(None), "omp_pause_resource_all", None) if platform.system() == "Linux" else None
-    if pause:
+    if torch.get_num_threads() == 1 or platform.system() != "Linux":
+        return
+    if pause := getattr(ctypes.CDLL(None), "omp_pause_resource_all", None):
         pause(_OMP_PAUSE_SOFT)
 
 

@@ -1,9 +1,8 @@
 """Multi-teacher on-policy distillation (MOPD): the student samples, and the matching expert rewards each token."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import cycle
 from statistics import fmean
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
 import torch
 from pydantic import Field, model_validator
@@ -33,6 +32,8 @@ class DistillConfig(PolicyConfig):
     """The bound on a token's reward."""
     teachers: dict[str, str] = Field(default_factory=dict)
     """Your own models or adapters, by DOMAIN or DOMAIN/EFFORT. Such a domain gets no RL."""
+    mix: dict[str, Annotated[float, Field(gt=0, allow_inf_nan=False)]] = Field(default_factory=dict)
+    """How often a DOMAIN or DOMAIN/EFFORT is drawn, against 1 for those that are not named."""
     start: Literal["sft", "experts"] = "sft"
     """The student starts as the SFT model, or as that plus the sum of the domains' RL adapters."""
     reward_weight: float = Field(default=0, ge=0)
@@ -54,6 +55,12 @@ class DistillConfig(PolicyConfig):
     def teacher_of(self, domain: str, effort: Effort) -> str | None:
         return self.teachers.get(f"{domain}/{effort}") or self.teachers.get(domain)
 
+    def shares(self, cells: Sequence[tuple[str, Effort]]) -> dict[tuple[str, Effort], float]:
+        """The part of all problems that each of `cells` gets."""
+        weights = {cell: self.mix.get("/".join(cell), self.mix.get(cell[0], 1.0)) for cell in cells}
+        total = sum(weights.values())
+        return {cell: weight / total for cell, weight in weights.items()}
+
 
 def distillation_reward(teacher: Tensor, student: Tensor, limit: float) -> Tensor:
     """clip(stop_gradient[log p_teacher - log p_student], -R_max, R_max): each token's advantage as it stands."""
@@ -61,11 +68,14 @@ def distillation_reward(teacher: Tensor, student: Tensor, limit: float) -> Tenso
 
 
 def problems(
-    environments: Mapping[str, Environment], cells: Sequence[tuple[str, Effort]], seed: int
+    environments: Mapping[str, Environment], shares: Mapping[tuple[str, Effort], float], seed: int
 ) -> Iterator[Episode]:
-    """Prompts without end, visiting the cells in turn so that each step has about as many of each."""
+    """Prompts without end. The cell that is furthest behind its share comes next, so each step has about that mix."""
     streams = {name: env.training_stream(derive("distill", seed, name)) for name, env in environments.items()}
-    for domain, effort in cycle(cells):
+    drawn = dict.fromkeys(shares, 0)
+    while True:
+        domain, effort = min(shares, key=lambda cell: (drawn[cell] + 0.5) / shares[cell])
+        drawn[domain, effort] += 1
         yield Episode(domain, next(streams[domain]), effort)
 
 
@@ -83,7 +93,7 @@ class Mopd(Algorithm):
     ) -> None:
         self._student, self._teachers, self._cells = student, teachers, cells
         self._config, self._seed = config, seed
-        self._problems = Draws(problems(runner.environments, cells, seed))
+        self._problems = Draws(problems(runner.environments, config.shares(cells), seed))
         self._ranker = Ranker(runner.environments, seconds=runner.config.reward_seconds)
         self.needs_rewards = config.reward_weight > 0
 

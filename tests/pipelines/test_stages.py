@@ -263,6 +263,8 @@ def test_a_model_with_other_tokens_is_refused_although_it_has_as_many(home, tmp_
         ("model.path=m distill.teachers.agnet=t", r"Did you mean 'agent'\?$"),
         ("model.path=m distill.teachers.agent/low=t efforts=max", "not among this recipe's domains and efforts"),
         ("model.path=m distill.teachers.agent=t stages=rl", "no use unless"),
+        ("distill.mix.agnet=2", r"distill.mix: 'agnet'.*Did you mean 'agent'\?$"),
+        ("distill.mix.agent=0", "distill.mix.agent"),
         ("rl.reference=m", "no kl"),
         ("rl.eval.keep_best=true", "keep_best needs every"),
         ("sft.eval.every=5", "every needs data"),

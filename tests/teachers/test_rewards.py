@@ -1,4 +1,6 @@
 import logging
+from collections import Counter
+from itertools import islice
 
 import pytest
 import torch
@@ -22,7 +24,7 @@ from k3rl_teachers.budgets import (
     budgeted_reward,
     measure_budgets,
 )
-from k3rl_teachers.distill import DistillConfig, distillation_reward
+from k3rl_teachers.distill import DistillConfig, distillation_reward, problems
 from k3rl_teachers.experts import Expert, RlConfig
 from k3rl_teachers.pool import TeacherPool
 from k3rl_teachers.stalls import OverBudgetWarning
@@ -174,6 +176,23 @@ def test_rl_raises_the_probability_of_what_is_rewarded():
     assert chance() < 0.4
     list(train_policy(expert, model, real_runner(model, {"d": Fixed("1")})))
     assert chance() > 0.8
+
+
+def drawn_cells(cells, count, **mix):
+    stream = problems({"a": Fixed("1"), "b": Fixed("2")}, DistillConfig(mix=mix).shares(cells), seed=0)
+    return [(episode.domain, episode.effort) for episode in islice(stream, count)]
+
+
+def test_without_a_mix_distillation_visits_the_cells_in_turn():
+    cells = [(domain, effort) for domain in "ab" for effort in ("max", "high", "low")]
+    assert drawn_cells(cells, 600) == cells * 100
+
+
+def test_every_stretch_of_problems_has_about_the_mix():
+    cells = [("a", "max"), ("a", "low"), ("b", "max")]
+    drawn = drawn_cells(cells, 400, **{"a": 4, "a/low": 0.5})
+    for start in range(400 - 22):
+        assert Counter(drawn[start : start + 22]) == pytest.approx(dict(zip(cells, (16, 2, 4))), abs=1)
 
 
 def test_the_student_follows_the_teacher_of_each_domain_and_effort():

@@ -50,12 +50,13 @@ class DistillStage(PolicyStage[DistillConfig]):
         super().check()
         recipe, before = self.recipe, self.before
         known = [*recipe.domains, *(f"{domain}/{effort}" for domain in recipe.domains for effort in recipe.efforts)]
-        for key in self.config.teachers:
-            if key not in known:
-                raise InputError(
-                    f"{self.name}.teachers: '{key}' is not among this recipe's domains and efforts. "
-                    f"{suggest(key, known)}"
-                )
+        for setting, keys in ("teachers", self.config.teachers), ("mix", self.config.mix):
+            for key in keys:
+                if key not in known:
+                    raise InputError(
+                        f"{self.name}.{setting}: '{key}' is not among this recipe's domains and efforts. "
+                        f"{suggest(key, known)}"
+                    )
         for domain, effort in recipe.cells:
             if not self._teacher((domain, effort)):
                 raise InputError(
@@ -117,7 +118,7 @@ class DistillStage(PolicyStage[DistillConfig]):
         )
 
     def tasks_seen(self, domain: str, run: RunDirectory) -> dict[str, int]:
-        share = sum(own == domain for own, _ in self.teachers) / len(self.teachers)
+        share = sum(part for (own, _), part in self.config.shares(list(self.teachers)).items() if own == domain)
         return {self.name if self.is_added else "distillation": round(share * self.config.steps * self.config.problems)}
 
     def open_policy(self, context: JobContext) -> tuple[LanguageModel, Runner]:
