@@ -15,7 +15,7 @@ domains:
     rl:
       advantage: best
       objective: {name: reinforce, scale: none}
-      steps: 38
+      steps: 22
       problems: 64
       samples: 16
       temperature: 1.0
@@ -27,7 +27,7 @@ domains:
     rl:
       advantage: best
       objective: {name: reinforce, scale: none}
-      steps: 100
+      steps: 50
       problems: 48
       samples: 16
       temperature: 1.1
@@ -60,10 +60,15 @@ rl:
   objective: {scale: std}
   optimizer: {lr: 7.0e-4, warmup: 0.08}
 
+# Word problems suffer most from the other experts' adapters, cost least, and have the shortest replies.
 distill:
   start: experts
-  steps: 32
-  problems: 72
+  steps: 40
+  problems: 44
+  samples: 4
+  mix: {general: 6, coding: 3, agent: 2}
+  minibatches: 2
+  objective: {average: episode}
   optimizer: {lr: 3.0e-4, final_lr: 0, warmup: 0.05}
 
 eval: {tasks: 300, greedy: true}
