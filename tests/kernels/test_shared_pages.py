@@ -1,3 +1,5 @@
+import random
+
 import pytest
 import torch
 
@@ -18,3 +20,24 @@ def test_rows_that_begin_with_the_same_pages_attend_as_they_would_alone(group, w
         keys, values = (x[table[row]].transpose(0, 1).flatten(1, 2)[:, :length].double() for x in (k, v))
         weights = (0.2 * q[row].view(heads, group, -1).double() @ keys.mT).softmax(-1)
         torch.testing.assert_close(found[row], (weights @ values).flatten(0, 1).float(), atol=2e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize(("window", "has_sinks"), [(None, False), (19, True), (270, True)])
+@torch.no_grad()
+def test_a_few_long_rows_attend_alike_however_many_threads_divide_them(window, has_sinks):
+    rng, heads, group, width = random.Random(0), 3, 3, 64
+    k, v = (3 * torch.randn(200, heads, 16, 2 * width)).chunk(2, -1)
+    for _ in range(30):
+        torch.set_num_threads(rng.choice([2, 4, 5]))
+        rows, shared = rng.randint(1, 4), rng.choice([0, 1, 7, 30])
+        q, table = torch.randn(rows, heads * group, width), torch.randperm(200)[: rows * 50].view(rows, 50)
+        table[:, :shared] = table[0, :shared].clone()
+        lengths = torch.tensor([rng.choice([1, 16 * shared or 16, rng.randint(256, 800), 800]) for _ in range(rows)])
+        sinks = 5 * torch.randn(heads * group) if has_sinks else torch.full([heads * group], -torch.inf)
+        found = kernels.paged_attention(q, k, v, table, lengths, 0.2, window, sinks if has_sinks else None)
+        for row, length in enumerate(lengths.tolist()):
+            seen = slice(max(0, length - (window or length)), length)
+            keys, values = (x[table[row]].transpose(0, 1).flatten(1, 2)[:, seen].double() for x in (k, v))
+            scores = 0.2 * q[row].view(heads, group, -1).double() @ keys.mT
+            weights = torch.cat([scores, sinks.view(heads, group, 1).double()], -1).softmax(-1)[..., :-1]
+            torch.testing.assert_close(found[row], (weights @ values).flatten(0, 1).float(), atol=2e-5, rtol=1e-4)

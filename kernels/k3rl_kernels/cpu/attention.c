@@ -5,6 +5,7 @@
 
 #define NONE -1e30f
 #define SPAN 256  // tokens whose scores are held at once
+#define LEAST_PART 128  // tokens that are worth a task of their own
 
 // Where a width is no multiple of LANES, its last vector overlaps the one before, and only the new lanes count.
 #define EACH_VECTOR(d, width) for (int n = 0, d = 0; n < width; n += LANES, d = MIN(n, width - LANES))
@@ -85,22 +86,17 @@ static void attend_together(const float *q, const float *k, const float *v, int6
         }
     }
     for (int n = 0; n < rows * GROUP; n++) {
-        progress[n] = (Progress){largest[n / LANES][n % LANES], totals[n / LANES][n % LANES]};
+        progress[HEAD(n)] = (Progress){largest[n / LANES][n % LANES], totals[n / LANES][n % LANES]};
         for (int d = 0; d < DV; d++) out[HEAD(n) * DV + d] = sums[d][n / LANES][n % LANES];
     }
 }
 
-// Goes on from `progress` with one row's own pages, and finishes its output.
+// Goes on from `progress` with `length` tokens of one row's own pages, of which the first `masked` do not count.
 static void attend(const float *q, const float *k, const float *v, int64_t page_stride, const int64_t *pages,
-                   int64_t length, int64_t window, const Progress *progress, float scale, float *out) {
+                   int64_t length, int masked, Progress *progress, float scale, float *out) {
     float largest[GROUP], weights[GROUP][SPAN];
     floats zero = {0}, totals[GROUP] = {0};
     for (int g = 0; g < GROUP; g++) largest[g] = progress[g].largest, totals[g][0] = progress[g].total;
-    // Whole pages before the window are skipped, and the rest of the tokens before it are masked.
-    int64_t before = WINDOWED && length > window ? length - window : 0;
-    pages += before / PAGE;
-    length -= before / PAGE * PAGE;
-    int masked = before % PAGE;
     for (; length > 0; length -= SPAN, pages += SPAN / PAGE, masked = 0) {
 #define TOKEN(t) (pages[(t) / PAGE] * page_stride + (t) % PAGE * WIDTH)
         int count = MIN(SPAN, length);
@@ -128,36 +124,114 @@ static void attend(const float *q, const float *k, const float *v, int64_t page_
                 else add_weighted(out + g * DV, weights[g] + t, v + TOKEN(t), count - t);
     }
     for (int g = 0; g < GROUP; g++) {
-        float total = 0;
-        for (int lane = 0; lane < LANES; lane++) total += totals[g][lane];
-        for (int d = 0; d < DV; d++) out[g * DV + d] /= total;
+        progress[g] = (Progress){largest[g], 0};
+        for (int lane = 0; lane < LANES; lane++) progress[g].total += totals[g][lane];
     }
 }
 
+// Before any key. A sink is a score that has no value.
+static void begin(const float *sinks, Progress *progress, float *sums) {
+    memset(sums, 0, GROUP * DV * sizeof(float));
+    for (int g = 0; g < GROUP; g++) progress[g] = sinks ? (Progress){sinks[g], 1} : (Progress){NONE, 0};
+}
+
+typedef struct {
+    int64_t first_page, count;
+    int masked;
+} Tokens;
+
+// One part of a row's tokens after its `shared` pages. Whole pages before the window are skipped, and the rest of the
+// tokens before it are masked.
+static Tokens part_of(int64_t length, int64_t shared, int64_t window, int64_t part, int64_t parts) {
+    int64_t start = WINDOWED && length > window ? length - window : shared * PAGE;
+    int64_t first = start / PAGE, pages = (length + PAGE - 1) / PAGE - first;
+    int64_t from = first + pages * part / parts, to = first + pages * (part + 1) / parts;
+    return (Tokens){from, MIN(to * PAGE, length) - from * PAGE, from == first ? start % PAGE : 0};
+}
+
+// With only a few tasks, some threads would idle. Each task's pages are then cut into parts.
+static int64_t count_parts(int64_t tasks, const int64_t *lengths, int64_t rows, int64_t threads) {
+    int64_t longest = 0, parts = 1;
+    for (int64_t row = 0; row < rows; row++) longest = MAX(longest, lengths[row]);
+    while (tasks < 4 * threads && tasks * parts % threads && (parts + 1) * LEAST_PART <= longest) parts++;
+    return parts;
+}
+
+// One query's output from its parts, which are `stride` queries apart. `out` may be the first part's sums.
+static void finish(const Progress *progress, const float *sums, int64_t parts, int64_t stride, float *out) {
+    float largest = NONE, total = 0, merged[DV] = {0};
+    for (int64_t part = 0; part < parts; part++) largest = MAX(largest, progress[part * stride].largest);
+    for (int64_t at = 0; at < parts * stride; at += stride) {
+        float kept = exponential((floats){0} + (progress[at].largest - largest))[0];
+        total += kept * progress[at].total;
+        for (int d = 0; d < DV; d++) merged[d] += kept * sums[at * DV + d];
+    }
+    for (int d = 0; d < DV; d++) out[d] = merged[d] / total;
+}
+
+typedef struct {
+    const float *q, *k, *v, *sinks;
+    const int64_t *table, *lengths;
+    int64_t rows, heads, page_stride, head_stride, table_stride, window, parts;
+    float scale;
+    Progress *progress;  // [parts, queries]
+    float *sums;         // [parts, queries, DV]
+} Work;
+
+// One part of the pages, for one key head and the tile of rows that begins at `first`.
+static void attend_part(const Work *work, int64_t head, int64_t first, int64_t part) {
+    const float *k = work->k + head * work->head_stride, *v = work->v + head * work->head_stride;
+    const float *sinks = SINKS && !part ? work->sinks + head * GROUP : NULL;
+    const int64_t *pages = work->table + first * work->table_stride, *lengths = work->lengths + first;
+    int64_t rows = MIN(TILE, work->rows - first), row_stride = work->heads * GROUP;
+    int64_t query = first * row_stride + head * GROUP, place = part * work->rows * row_stride + query;
+    const float *q = work->q + query * DK;
+    Progress *progress = work->progress + place;
+    float *sums = work->sums + place * DV;
+
+    int64_t shared = TILE > 1 ? shared_pages(pages, work->table_stride, lengths, rows) : 0;
+    int64_t from = shared * part / work->parts, to = shared * (part + 1) / work->parts;
+    if (shared)
+        attend_together(q, k, v, work->page_stride, pages + from, to - from, rows, row_stride, work->scale, progress, sums);
+    for (int row = 0; row < rows; row++, pages += work->table_stride) {
+        int64_t at = row * row_stride;
+        if (!shared) begin(sinks, progress + at, sums + at * DV);
+        Tokens own = part_of(lengths[row], shared, work->window, part, work->parts);
+        attend(q + at * DK, k, v, work->page_stride, pages + own.first_page, own.count, own.masked, progress + at,
+               work->scale, sums + at * DV);
+    }
+}
+
+static void attend_all(const Work *work, float *out, int64_t threads) {
+    int64_t queries = work->rows * work->heads * GROUP;
+#pragma omp parallel num_threads(threads)
+    {
+        // Head by head, so that the rows of a group find their shared prompt still in the processor's cache.
+#pragma omp for schedule(dynamic) collapse(3)
+        for (int64_t head = 0; head < work->heads; head++)
+            for (int64_t first = 0; first < work->rows; first += TILE)
+                for (int64_t part = 0; part < work->parts; part++) attend_part(work, head, first, part);
+#pragma omp for schedule(static) nowait
+        for (int64_t query = 0; query < queries; query++)
+            finish(work->progress + query, work->sums + query * DV, work->parts, queries, out + query * DV);
+    }
+}
+
+// Returns 1 if there is no memory.
 int run(const float *q, const float *k, const float *v, const int64_t *table, const int64_t *lengths, float *out,
         int64_t rows, int64_t heads, int64_t page_stride, int64_t head_stride, int64_t table_stride,
         const float *scale, int64_t window, const float *sinks, int64_t threads) {
-    // Head by head, so that the rows of a group find their shared prompt still in the processor's cache.
-#pragma omp parallel for num_threads(threads) schedule(dynamic) collapse(2)
-    for (int64_t head = 0; head < heads; head++)
-        for (int64_t first = 0; first < rows; first += TILE) {
-            const float *keys = k + head * head_stride, *values = v + head * head_stride;
-            const int64_t *pages = table + first * table_stride;
-            int64_t place = (first * heads + head) * GROUP, count = MIN(TILE, rows - first);
-            int64_t shared = TILE > 1 ? shared_pages(pages, table_stride, lengths + first, count) : 0;
-            Progress progress[TILE * GROUP];
-            if (shared)
-                attend_together(q + place * DK, keys, values, page_stride, pages, shared, count, heads * GROUP, *scale,
-                                progress, out + place * DV);
-            for (int row = 0; row < count; row++, place += heads * GROUP, pages += table_stride) {
-                Progress *own = progress + row * GROUP;
-                if (!shared) {
-                    memset(out + place * DV, 0, GROUP * DV * sizeof(float));
-                    for (int g = 0; g < GROUP; g++) own[g] = (Progress){SINKS ? sinks[head * GROUP + g] : NONE, SINKS};
-                }
-                attend(q + place * DK, keys, values, page_stride, pages + shared, lengths[first + row] - shared * PAGE,
-                       window, own, *scale, out + place * DV);
-            }
-        }
-    return 0;
+    int64_t queries = rows * heads * GROUP, tasks = heads * ((rows + TILE - 1) / TILE);
+    int64_t parts = count_parts(tasks, lengths, rows, threads);
+    Progress *progress = malloc(parts * queries * sizeof(Progress));
+    float *sums = parts > 1 ? malloc(parts * queries * DV * sizeof(float)) : out;
+    int has_memory = progress && sums;
+    Work work = {
+        q, k, v, sinks, table, lengths, rows, heads, page_stride, head_stride, table_stride, window, parts,
+        *scale, progress, sums,
+    };
+    if (has_memory) attend_all(&work, out, threads);
+    free(progress);
+    if (parts > 1) free(sums);
+    return !has_memory;
 }

@@ -60,5 +60,6 @@ def paged_attention(
     addresses = (x.data_ptr() for x in (q, k, v, table, lengths, out))
     sizes = len(q), heads, page_stride, head_stride, table.stride(0)
     options = ctypes.addressof(factor), window or 0, 0 if sinks is None else sinks.data_ptr()
-    run(*addresses, *sizes, *options, torch.get_num_threads())
+    if run(*addresses, *sizes, *options, torch.get_num_threads()):
+        raise MemoryError
     return out

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from k3rl_kernels.cpu.build import LEAST_WIDTH, Kernel, has_instructions, is_plain, kernel
+from k3rl_kernels.cpu.huge_pages import Arena
 
 _BLOCK = 256
 _LEAST_WEIGHTS = 2**16  # in a matrix, below which packing costs more than it saves
@@ -51,8 +52,29 @@ class LowRank(NamedTuple):
     scale: float
 
 
-#: Packed weights, by the ids of their parameters and of their changes'. Holding those keeps the ids from being reused.
-KeptWeights = dict[tuple[int, int], tuple[Packed, Tensor, LowRank | None]]
+class KeptWeights:
+    """Weights that are packed once, each with its change merged in."""
+
+    def __init__(self) -> None:
+        self.clear()
+
+    def __len__(self) -> int:
+        return len(self._by_ids)
+
+    def clear(self) -> None:
+        # Holding a parameter and its change keeps their ids from being reused.
+        self._by_ids: dict[tuple[int, int], tuple[Packed, Tensor, LowRank | None]] = {}
+        self._arena = Arena()
+
+    def packed(self, weight: Tensor, change: LowRank | None) -> Packed:
+        key = id(weight), id(change.up if change else None)
+        if key not in self._by_ids:
+            merged = torch.addmm(weight, change.up, change.down, alpha=change.scale) if change else weight
+            packed = pack(merged)
+            self._by_ids[key] = packed._replace(data=self._arena.copy(packed.data)), weight, change
+        return self._by_ids[key][0]
+
+
 _kept: ContextVar[KeptWeights | None] = ContextVar("kept", default=None)
 _is_allowed = False
 
@@ -123,6 +145,40 @@ def _forward(rows: Packed, weight: Tensor, change: LowRank | None) -> tuple[Tens
     return multiply(pack(low_rank), pack(change.up), out), low_rank
 
 
+class _Product(NamedTuple):
+    """What the backward pass keeps of one product. Without a change, the last three are None."""
+
+    weight: Tensor
+    down: Any
+    up: Any
+    low_rank: Any
+
+
+def _backward(
+    x: Packed, product: _Product, scale: float, d_out: Tensor, wanted: Sequence[bool], d_x: Tensor | None
+) -> tuple[Tensor | None, ...]:
+    """The gradients that are `wanted`, of x, the weight, down and up. x is packed by columns; `d_x` is added to."""
+    wants_x, wants_weight, wants_down, wants_up = wanted
+    d_weight = d_down = d_up = None
+    if wants_x or wants_down:
+        d_rows = pack(d_out)
+    if wants_x:
+        d_x = multiply(d_rows, pack(product.weight.T), d_x)
+    if product.down is not None and (wants_x or wants_down):
+        d_low_rank = multiply(d_rows, pack(product.up.T)).mul_(scale)
+        d_x = multiply(pack(d_low_rank), pack(product.down.T), d_x) if wants_x else None
+        d_down = multiply(pack(d_low_rank.T), x) if wants_down else None
+    if wants_weight or wants_up:
+        d_columns = pack(d_out.T)
+        d_weight = multiply(d_columns, x) if wants_weight else None
+        d_up = multiply(d_columns, pack(product.low_rank.T)) if wants_up else None
+    return d_x, d_weight, d_down, d_up
+
+
+def _runs(items: Sequence[Any], length: int) -> list[Sequence[Any]]:
+    return [items[start : start + length] for start in range(0, len(items), length)]
+
+
 class _Linears(torch.autograd.Function):
     """`matrices` has three for each product: its weight, and its change's down and up, which may be None."""
 
@@ -133,11 +189,10 @@ class _Linears(torch.autograd.Function):
         rows = pack(x)
         outputs = []
         saved: list[Tensor | None] = []
-        for number, scale in enumerate(scales):
-            weight, down, up = matrices[3 * number : 3 * number + 3]
+        for scale, (weight, down, up) in zip(scales, _runs(matrices, 3)):
             out, low_rank = _forward(rows, weight, None if down is None else LowRank(down, up, scale))
             outputs.append(out)
-            saved += weight, down, up, low_rank
+            saved += _Product(weight, down, up, low_rank)
         ctx.scales = scales
         ctx.save_for_backward(columns, *saved)
         return tuple(outputs)
@@ -145,27 +200,14 @@ class _Linears(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *d_outputs: Tensor) -> tuple[Tensor | None, ...]:
         columns, *saved = ctx.saved_tensors
-        wants_x = ctx.needs_input_grad[0]
+        wants_x, _, *wants_matrices = ctx.needs_input_grad
+        products = [_Product(*own) for own in _runs(saved, len(_Product._fields))]
+        x = Packed(columns, products[0].weight.shape[1], len(d_outputs[0]))
         d_x = None
         d_matrices: list[Tensor | None] = []
-        for number, (d_out, scale) in enumerate(zip(d_outputs, ctx.scales)):
-            weight, down, up, low_rank = saved[4 * number : 4 * number + 4]
-            wants_weight, wants_down, wants_up = ctx.needs_input_grad[2 + 3 * number : 5 + 3 * number]
-            x = Packed(columns, weight.shape[1], len(d_out))
-            d_weight = d_down = d_up = None
-            if wants_x or wants_down:
-                d_rows = pack(d_out)
-                if wants_x:
-                    d_x = multiply(d_rows, pack(weight.T), d_x)
-                if down is not None:
-                    d_low_rank = multiply(d_rows, pack(up.T)).mul_(scale)
-                    d_x = multiply(pack(d_low_rank), pack(down.T), d_x) if wants_x else None
-                    d_down = multiply(pack(d_low_rank.T), x) if wants_down else None
-            if wants_weight or wants_up:
-                d_columns = pack(d_out.T)
-                d_weight = multiply(d_columns, x) if wants_weight else None
-                d_up = multiply(d_columns, pack(low_rank.T)) if wants_up else None
-            d_matrices += d_weight, d_down, d_up
+        for product, scale, d_out, wanted in zip(products, ctx.scales, d_outputs, _runs(wants_matrices, 3)):
+            d_x, *own = _backward(x, product, scale, d_out, (wants_x, *wanted), d_x)
+            d_matrices += own
         return d_x, None, *d_matrices
 
 
@@ -185,11 +227,7 @@ def _can_keep(weight: Tensor) -> bool:
 def _kept_weight(weight: Tensor, change: LowRank | None) -> Packed:
     kept = _kept.get()
     assert kept is not None
-    key = id(weight), id(change.up if change else None)
-    if key not in kept:
-        merged = torch.addmm(weight, change.up, change.down, alpha=change.scale) if change else weight
-        kept[key] = pack(merged), weight, change
-    return kept[key][0]
+    return kept.packed(weight, change)
 
 
 def kept_weight(weight: Tensor, change: LowRank | None) -> Packed | None:

@@ -38,7 +38,8 @@ typedef struct {
     const float *eps, *scale, *cos, *sin;
     const size *table, *lengths;  // a row's length includes its new token
     size rows, table_stride, page_stride, threads;
-    float *x, *a, *b, *c, *d;  // the residual stream, and room for results on the way
+    float *x;        // the residual stream
+    float *room[4];  // for results on the way; each function names those that it uses
     ints *packed;
 } Step;
 
@@ -47,8 +48,9 @@ static void pack(const Step *step, const float *x, size width) {
 }
 
 static void pack_normalised(const Step *step, const float *weight) {
-    step->kernels->norm(step->x, weight, step->eps, step->rows, step->threads, step->a, NULL, NULL);
-    pack(step, step->a, HIDDEN);
+    float *normalised = step->room[0];
+    step->kernels->norm(step->x, weight, step->eps, step->rows, step->threads, normalised, NULL, NULL);
+    pack(step, normalised, HIDDEN);
 }
 
 // Multiplies what was packed last. With `adds`, the result is added to `out`.
@@ -59,11 +61,12 @@ static void project(const Step *step, Projection by, size inputs, size outputs, 
         for (size column = 0; column < outputs; column++) out[row * outputs + column] += by.bias[column];
 }
 
-// Queries or keys: projected, normalised if there is a `norm`, and rotated into `out`. Overwrites a and b.
+// Queries or keys: projected, normalised if there is a `norm`, and rotated into `out`. Overwrites rooms 0 and 1.
 static void rotated_heads(const Step *step, Projection by, const float *norm, size heads, float *out) {
-    project(step, by, HIDDEN, heads * HEAD, step->a, 0);
-    if (norm) step->kernels->head_norm(step->a, norm, step->eps, step->rows * heads, 1, step->b, NULL, NULL);
-    const float *from = norm ? step->b : step->a;
+    float *projected = step->room[0], *normalised = step->room[1];
+    project(step, by, HIDDEN, heads * HEAD, projected, 0);
+    if (norm) step->kernels->head_norm(projected, norm, step->eps, step->rows * heads, 1, normalised, NULL, NULL);
+    const float *from = norm ? normalised : projected;
     step->kernels->rotate(from, heads * HEAD, step->cos, step->sin, out, step->rows, heads, 1, step->threads);
 }
 
@@ -79,21 +82,25 @@ static void append(const Step *step, float *cache, const float *k, const float *
     }
 }
 
-static void add_attention(const Step *step, const Layer *layer) {
-    float *v = step->a, *out = step->b, *q = step->c, *k = step->d;
+// Returns 1 if there is no memory.
+static int add_attention(const Step *step, const Layer *layer) {
+    float *v = step->room[0], *out = step->room[1], *q = step->room[2], *k = step->room[3];
     pack_normalised(step, layer->attention_norm);
     rotated_heads(step, layer->q, layer->q_norm, HEADS, q);
     rotated_heads(step, layer->k, layer->k_norm, KEY_HEADS, k);
     project(step, layer->v, HIDDEN, KEYS, v, 0);
     append(step, layer->cache, k, v);
-    step->kernels->attend(q, layer->cache, layer->cache + HEAD, step->table, step->lengths, out, step->rows, KEY_HEADS,
-                          step->page_stride, PAGE * ENTRY, step->table_stride, step->scale, 0, NULL, step->threads);
+    if (step->kernels->attend(q, layer->cache, layer->cache + HEAD, step->table, step->lengths, out, step->rows,
+                              KEY_HEADS, step->page_stride, PAGE * ENTRY, step->table_stride, step->scale, 0, NULL,
+                              step->threads))
+        return 1;
     pack(step, out, QUERIES);
     project(step, layer->o, QUERIES, HIDDEN, step->x, 1);
+    return 0;
 }
 
 static void add_mlp(const Step *step, const Layer *layer) {
-    float *gate = step->a, *up = step->b, *hidden = step->c;
+    float *gate = step->room[0], *up = step->room[1], *hidden = step->room[2];
     pack_normalised(step, layer->mlp_norm);
     project(step, layer->gate, HIDDEN, INNER, gate, 0);
     project(step, layer->up, HIDDEN, INNER, up, 0);
@@ -113,11 +120,11 @@ int run(const Kernels *kernels, const Layer *layers, size count, size page_strid
     if (has_memory) {
         Step step = {
             kernels, eps, scale, cos, sin, table, lengths, rows, table_stride, page_stride, threads,
-            x, results, results + room, results + 2 * room, results + 3 * room, packed,
+            x, {results, results + room, results + 2 * room, results + 3 * room}, packed,
         };
-        for (const Layer *layer = layers; layer < layers + count; layer++) {
-            add_attention(&step, layer);
-            add_mlp(&step, layer);
+        for (const Layer *layer = layers; has_memory && layer < layers + count; layer++) {
+            has_memory = !add_attention(&step, layer);
+            if (has_memory) add_mlp(&step, layer);
         }
     }
     free(results);
