@@ -53,7 +53,7 @@ class BuiltinEngine:
         self._overfull = False  # whether a row was sent back for want of pages, and none has ended since
         self._encoded: dict[Image, Tensor] = {}  # kept while a prompt that has the image is being read
         # A copy of every weight would undo the sharding of a model.
-        self._packed_weights = None if sharding.is_sharded(model.head) else kernels.KeptWeights()
+        self._packed_weights: kernels.KeptWeights | None = None if sharding.is_sharded(model.head) else {}
         self._fused_steps: dict[str, DecodingStep | None] = {}  # by the active adapter
         #: The most tokens of one sequence. Room is kept for the copy of a shared page, and for drafted tokens.
         self.longest = min(model.context_length, PAGE * (self._capacity.pages - 1) - (self._width - 1))

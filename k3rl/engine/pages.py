@@ -1,6 +1,8 @@
 """The cache's storage: pages that each hold a few tokens of every layer, and the states of the running rows."""
 
+import contextlib
 import math
+import mmap
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -10,7 +12,6 @@ from torch import Tensor
 from k3rl.errors import InputError
 from k3rl.model.base import KeepsOwnCache, LanguageModel
 from k3rl.model.layout import Key, Packed
-from k3rl_kernels import mapped_bytes
 
 PAGE = 16  # tokens
 States = dict[Key, Tensor]
@@ -82,10 +83,14 @@ class Capacity:
 
 
 def _zeros(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """On a CPU, only the part that is written takes memory, and all of it returns to the system when freed."""
     size = math.prod(shape) * dtype.itemsize
     if device.type != "cpu" or not size:
         return torch.zeros(*shape, dtype=dtype, device=device)
-    return mapped_bytes(size).view(dtype).view(*shape)
+    memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    with contextlib.suppress(AttributeError, OSError):
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return torch.frombuffer(memory, dtype=dtype).view(*shape)
 
 
 class Pages:

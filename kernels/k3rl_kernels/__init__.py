@@ -1,6 +1,5 @@
 """K3's heavy operations. Each function has a gradient unless it says otherwise."""
 
-from k3rl_kernels.cpu.huge_pages import mapped_bytes
 from k3rl_kernels.cpu.int16 import KeptWeights, LowRank, int16_products, keeping_weights, keeps_weights
 from k3rl_kernels.cpu.llama_step import LlamaLayer, Projection, llama_step
 from k3rl_kernels.cpu.products import is_narrow
@@ -49,7 +48,6 @@ __all__ = [
     "linear",
     "linears",
     "llama_step",
-    "mapped_bytes",
     "paged_attention",
     "quantize",
     "recurrent_kda",

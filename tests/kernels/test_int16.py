@@ -124,7 +124,7 @@ def test_it_compiles_for_each_instruction_set(source, processor, tmp_path):
 def test_a_kept_weight_holds_its_own_adapter_however_small_that_is():
     x, weight, down = torch.randn(40, 256), torch.nn.Parameter(torch.randn(256, 256)), torch.randn(4, 256)
     changes = [None, *(kernels.LowRank(down, torch.randn(256, 4), scale) for scale in (0.5, 3e-5))]
-    with kernels.int16_products(), kernels.keeping_weights(kept := kernels.KeptWeights()):
+    with kernels.int16_products(), kernels.keeping_weights(kept := {}):
         plain, large, small = (kernels.adapted_linears(x, [weight], [change])[0] for change in changes)
     assert len(kept) == 3
     assert error(large, x @ (weight + 0.5 * changes[1].up @ down).T) < 5e-4

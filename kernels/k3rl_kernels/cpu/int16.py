@@ -13,7 +13,6 @@ import torch
 from torch import Tensor
 
 from k3rl_kernels.cpu.build import LEAST_WIDTH, Kernel, has_instructions, is_plain, kernel
-from k3rl_kernels.cpu.huge_pages import Arena
 
 _BLOCK = 256
 _LEAST_WEIGHTS = 2**16  # in a matrix, below which packing costs more than it saves
@@ -52,29 +51,8 @@ class LowRank(NamedTuple):
     scale: float
 
 
-class KeptWeights:
-    """Weights that are packed once, each with its change merged in."""
-
-    def __init__(self) -> None:
-        self.clear()
-
-    def __len__(self) -> int:
-        return len(self._by_ids)
-
-    def clear(self) -> None:
-        # Holding a parameter and its change keeps their ids from being reused.
-        self._by_ids: dict[tuple[int, int], tuple[Packed, Tensor, LowRank | None]] = {}
-        self._arena = Arena()
-
-    def packed(self, weight: Tensor, change: LowRank | None) -> Packed:
-        key = id(weight), id(change.up if change else None)
-        if key not in self._by_ids:
-            merged = torch.addmm(weight, change.up, change.down, alpha=change.scale) if change else weight
-            packed = pack(merged)
-            self._by_ids[key] = packed._replace(data=self._arena.copy(packed.data)), weight, change
-        return self._by_ids[key][0]
-
-
+#: Packed weights, by the ids of their parameters and of their changes'. Holding those keeps the ids from being reused.
+KeptWeights = dict[tuple[int, int], tuple[Packed, Tensor, LowRank | None]]
 _kept: ContextVar[KeptWeights | None] = ContextVar("kept", default=None)
 _is_allowed = False
 
@@ -227,7 +205,11 @@ def _can_keep(weight: Tensor) -> bool:
 def _kept_weight(weight: Tensor, change: LowRank | None) -> Packed:
     kept = _kept.get()
     assert kept is not None
-    return kept.packed(weight, change)
+    key = id(weight), id(change.up if change else None)
+    if key not in kept:
+        merged = torch.addmm(weight, change.up, change.down, alpha=change.scale) if change else weight
+        kept[key] = pack(merged), weight, change
+    return kept[key][0]
 
 
 def kept_weight(weight: Tensor, change: LowRank | None) -> Packed | None:
