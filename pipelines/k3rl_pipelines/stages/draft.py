@@ -115,7 +115,8 @@ class DraftStage(Stage[DraftConfig]):
 
     def _episodes(self, worker: Worker) -> Iterator[Episode]:
         seed, length = derive("draft", self.seed), self.recipe.rollout.curriculum.first
-        drawn = islice(problems(worker.environments, self.recipe.cells, seed), self.config.episodes)
+        equal_shares = dict.fromkeys(self.recipe.cells, 1.0)
+        drawn = islice(problems(worker.environments, equal_shares, seed), self.config.episodes)
         for number, problem in enumerate(drawn):
             own_seed = derive(seed, number)
             yield Episode(problem.domain, problem.task.at(length), problem.effort, own_seed, own_seed)
