@@ -9,6 +9,7 @@ from k3rl.chat import Message
 from k3rl.env.environment import Environment, Split
 from k3rl.env.hooks import call_hook
 from k3rl.env.state import State, Task
+from k3rl.interleaving import interleave
 from k3rl.seeds import derive
 
 
@@ -45,15 +46,8 @@ class Mixture(Environment):
         return {name: part.training_stream(derive(seed, name)) for name, (part, _) in self.parts.items()}
 
     def _interleave(self, streams: dict[str, Iterator[Task]]) -> Iterator[Task]:
-        taken = dict.fromkeys(streams, 0)
-        while taken:
-            name = min(taken, key=lambda name: (taken[name] + 0.5) / self.parts[name][1])
-            task = next(streams[name], None)
-            if task:
-                taken[name] += 1
-                yield replace(task, source=name)
-            else:
-                del taken[name]
+        weights = {name: weight for name, (_, weight) in self.parts.items()}
+        return (replace(task, source=name) for name, task in interleave(streams, weights))
 
     async def score(self, state: State, reply: Message) -> float:
         return await call_hook(self.for_task(state.task).score, state, reply)

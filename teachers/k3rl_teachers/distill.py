@@ -12,6 +12,7 @@ from k3rl.algorithms.advantages import group_advantages
 from k3rl.algorithms.algorithm import Algorithm, sampled_segments
 from k3rl.chat import Effort
 from k3rl.env import Environment
+from k3rl.interleaving import interleave
 from k3rl.model.base import LanguageModel
 from k3rl.rollout import Episode, Group, Runner
 from k3rl.rollout.ranking import Ranker
@@ -57,7 +58,10 @@ class DistillConfig(PolicyConfig):
 
     def shares(self, cells: Sequence[tuple[str, Effort]]) -> dict[tuple[str, Effort], float]:
         """The part of all problems that each of `cells` gets."""
-        weights = {cell: self.mix.get("/".join(cell), self.mix.get(cell[0], 1.0)) for cell in cells}
+        weights = {
+            (domain, effort): self.mix.get(f"{domain}/{effort}") or self.mix.get(domain, 1.0)
+            for domain, effort in cells
+        }
         total = sum(weights.values())
         return {cell: weight / total for cell, weight in weights.items()}
 
@@ -70,13 +74,11 @@ def distillation_reward(teacher: Tensor, student: Tensor, limit: float) -> Tenso
 def problems(
     environments: Mapping[str, Environment], shares: Mapping[tuple[str, Effort], float], seed: int
 ) -> Iterator[Episode]:
-    """Prompts without end. The cell that is furthest behind its share comes next, so each step has about that mix."""
+    """Prompts without end. Each step has about its share of each domain and effort."""
     streams = {name: env.training_stream(derive("distill", seed, name)) for name, env in environments.items()}
-    drawn = dict.fromkeys(shares, 0)
-    while True:
-        domain, effort = min(shares, key=lambda cell: (drawn[cell] + 0.5) / shares[cell])
-        drawn[domain, effort] += 1
-        yield Episode(domain, next(streams[domain]), effort)
+    by_cell = {(domain, effort): streams[domain] for domain, effort in shares}  # a domain's efforts share its stream
+    for (domain, effort), task in interleave(by_cell, shares):
+        yield Episode(domain, task, effort)
 
 
 class Mopd(Algorithm):

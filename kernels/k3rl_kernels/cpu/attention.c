@@ -149,7 +149,8 @@ static Tokens part_of(int64_t length, int64_t shared, int64_t window, int64_t pa
     return (Tokens){from, MIN(to * PAGE, length) - from * PAGE, from == first ? start % PAGE : 0};
 }
 
-// With only a few tasks, some threads would idle. Each task's pages are then cut into parts.
+// Split-KV, as in Flash-Decoding. With only a few tasks some threads would idle, so each task's pages are cut into the
+// fewest parts that divide evenly among the threads, if the rows are long enough.
 static int64_t count_parts(int64_t tasks, const int64_t *lengths, int64_t rows, int64_t threads) {
     int64_t longest = 0, parts = 1;
     for (int64_t row = 0; row < rows; row++) longest = MAX(longest, lengths[row]);
