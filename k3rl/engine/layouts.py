@@ -9,7 +9,7 @@ from torch import Tensor
 import k3rl_kernels as kernels
 from k3rl.engine.pages import PAGE, Pages
 from k3rl.images import Image
-from k3rl.model.layout import Expand, Memory, Packed, sum_taps
+from k3rl.model.layout import Expand, Memory, Packed
 
 _FEW_QUERIES = 128  # for each cached token, below which it is cheaper to absorb MLA's projections than to expand
 
@@ -71,7 +71,7 @@ class Decoding(_Paged):
         recent = self._pages.states[layer, "conv"][: len(x)]
         window = torch.cat([recent, x[:, None]], 1)
         recent.copy_(window[:, 1:])
-        return sum_taps(window.unbind(1), taps)
+        return kernels.sum_taps(window.unbind(1), taps)
 
     def delta_rule(
         self, layer: int, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, bounded: bool = True
@@ -120,7 +120,8 @@ class Verifying(Decoding):
     def convolve(self, layer: int, x: Tensor, taps: Tensor) -> Tensor:
         recent = self._pages.states[layer, "conv"][: self._rows]
         window = self._windows[layer] = torch.cat([recent, x.unflatten(0, (self._rows, -1))], 1)
-        return sum_taps([window[:, n : n + self._width] for n in range(len(taps))], taps).flatten(0, 1)
+        shifted = [window[:, n : n + self._width] for n in range(len(taps))]
+        return kernels.sum_taps(shifted, taps).flatten(0, 1)
 
     def delta_rule(
         self, layer: int, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, bounded: bool = True

@@ -101,38 +101,6 @@ def split_keys_and_values(entries: Tensor) -> tuple[Tensor, Tensor]:
     return k, v
 
 
-def sum_taps(inputs: Sequence[Tensor], taps: Tensor) -> Tensor:
-    """sum_i inputs[i] * taps[i], in one order for every layout."""
-    first, *rest = taps.unbind()
-    out = inputs[0] * first
-    for x, tap in zip(inputs[1:], rest):
-        out.addcmul_(x, tap)
-    return out.to(inputs[0].dtype)
-
-
-class _Convolution(torch.autograd.Function):
-    """out[t] = sum_i taps[i] * x[t + i]. Written out because slicing is slow to differentiate."""
-
-    @staticmethod
-    def forward(ctx: torch.autograd.function.FunctionCtx, x: Tensor, taps: Tensor) -> Tensor:
-        ctx.save_for_backward(x, taps)
-        return sum_taps([x[i : i + len(x) - len(taps) + 1] for i in range(len(taps))], taps)
-
-    @staticmethod
-    def backward(ctx: torch.autograd.function.FunctionCtx, d_out: Tensor) -> tuple[Tensor, Tensor]:
-        x, taps = ctx.saved_tensors  # type: ignore[attr-defined]
-        d_x, d_taps = torch.zeros_like(x), torch.empty_like(taps)
-        for i in range(len(taps)):
-            d_x[i : i + len(d_out)].addcmul_(d_out, taps[i])
-            d_taps[i] = (d_out * x[i : i + len(d_out)]).sum(0, dtype=taps.dtype)
-        return d_x, d_taps
-
-
-def causal_convolution(x: Tensor, taps: Tensor) -> Tensor:
-    """x [tokens, channels] and taps [width, channels] -> [tokens - width + 1, channels]."""
-    return _Convolution.apply(x, taps)
-
-
 def chunked_delta_rule(
     q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, lengths: list[int], start: Tensor | None, bounded: bool
 ) -> tuple[Tensor, Tensor]:
@@ -203,8 +171,12 @@ class Packed:
         pairs = [(p.states.get(key, silence), new) for p, new in zip(self.past, x.split(self.lengths))]
         for memory, (old, new) in zip(self.memories, pairs):
             memory.states[key] = torch.cat([old, new[-reach:]])[-reach:]
-        out = causal_convolution(torch.cat([part for pair in pairs for part in pair]), taps)
-        return out.index_select(0, torch.arange(len(x), device=x.device) + reach * self.sequence_of_token)
+        return self._convolve_padded(torch.cat([part for pair in pairs for part in pair]), taps)
+
+    def _convolve_padded(self, padded: Tensor, taps: Tensor) -> Tensor:
+        """In `padded`, each sequence is preceded by the earlier rows that its first token reads."""
+        firsts = (len(taps) - 1) * self.sequence_of_token
+        return kernels.convolve(padded, taps, firsts + torch.arange(len(firsts), device=firsts.device))
 
     def delta_rule(
         self, layer: int, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, bounded: bool = True

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+import k3rl_kernels as kernels
 from k3rl.model import sharding
 from k3rl.model.sharding import local
 
@@ -24,8 +25,9 @@ def orthogonalize(x: Tensor, steps: int = 5) -> Tensor:
     x = x / torch.linalg.vector_norm(x, dim=(1, 2), keepdim=True).clamp(min=1e-12)
     x = x.bfloat16() if x.is_cuda else x
     for _ in range(steps):
-        gram = x @ x.mT
-        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+        gram = kernels.bmm(x, x.mT)
+        polynomial = kernels.baddbmm(gram, gram, gram, beta=b, alpha=c)
+        x = kernels.baddbmm(x, polynomial, x, beta=a)
     return x
 
 

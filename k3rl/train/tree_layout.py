@@ -10,15 +10,7 @@ from torch import Tensor
 
 import k3rl_kernels as kernels
 from k3rl.model.attention import MOST_MASKED, causal_attention, has_flash, masked_attention
-from k3rl.model.layout import (
-    ByHead,
-    Expand,
-    Memory,
-    Packed,
-    causal_convolution,
-    chunked_delta_rule,
-    split_keys_and_values,
-)
+from k3rl.model.layout import ByHead, Expand, Memory, Packed, chunked_delta_rule, split_keys_and_values
 from k3rl.train.prefix_tree import PrefixTree
 
 _BLOCK_TOKENS = 128  # of the short nodes that attend in one call
@@ -55,9 +47,7 @@ class TreeLayout(Packed):
         reach = len(taps) - 1
         if reach not in self._windows:
             self._windows[reach] = self._convolution_rows(reach)
-        padded = F.pad(x, (0, 0, 0, 1)).index_select(0, self._windows[reach])
-        out = causal_convolution(padded, taps)
-        return out.index_select(0, torch.arange(len(x), device=x.device) + reach * self.sequence_of_token)
+        return self._convolve_padded(F.pad(x, (0, 0, 0, 1)).index_select(0, self._windows[reach]), taps)
 
     def _convolution_rows(self, reach: int) -> Tensor:
         """Each node's rows behind the `reach` rows before it. The row after the last stands for silence."""

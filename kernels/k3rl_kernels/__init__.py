@@ -4,11 +4,15 @@ from k3rl_kernels.cpu.int16 import KeptWeights, LowRank, int16_products, keeping
 from k3rl_kernels.cpu.llama_step import LlamaLayer, Projection, llama_step
 from k3rl_kernels.cpu.products import is_narrow
 from k3rl_kernels.cpu.span_attention import has_span_attention, span_attention
+from k3rl_kernels.eager.convolution import sum_taps
 from k3rl_kernels.formats import MXFP4, MXFP8, Quantized
 from k3rl_kernels.ops import (
     adapted_linears,
     attn_res_mix,
+    baddbmm,
+    bmm,
     chunk_kda,
+    convolve,
     dequantize,
     expert_weight,
     fake_quantize,
@@ -35,7 +39,10 @@ __all__ = [
     "Quantized",
     "adapted_linears",
     "attn_res_mix",
+    "baddbmm",
+    "bmm",
     "chunk_kda",
+    "convolve",
     "dequantize",
     "expert_weight",
     "fake_quantize",
@@ -55,6 +62,7 @@ __all__ = [
     "rotate",
     "situ_glu",
     "span_attention",
+    "sum_taps",
     "swiglu",
     "token_logprobs",
 ]

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from k3rl_kernels import cpu, eager
 from k3rl_kernels.cpu import int16, kda
-from k3rl_kernels.eager import norm
+from k3rl_kernels.eager import convolution, norm
 from k3rl_kernels.formats import BLOCK, Format, Quantized
 
 _HAS_TRITON = importlib.util.find_spec("triton") is not None
@@ -121,6 +121,18 @@ def linears(x: Tensor, weights: Sequence[Tensor]) -> Sequence[Tensor]:
     return out.split_with_sizes([weight.shape[0] for weight in weights], -1)
 
 
+def bmm(a: Tensor, b: Tensor) -> Tensor:
+    """`torch.bmm`, with the quickest of a CPU's products. No gradient."""
+    out = cpu.batched_product(a, b)
+    return torch.bmm(a, b) if out is None else out
+
+
+def baddbmm(x: Tensor, a: Tensor, b: Tensor, beta: float, alpha: float = 1.0) -> Tensor:
+    """beta x + alpha `bmm(a, b)`. No gradient."""
+    out = cpu.batched_product(a, b)
+    return torch.baddbmm(x, a, b, beta=beta, alpha=alpha) if out is None else out.mul_(alpha).add_(x, alpha=beta)
+
+
 def adapted_linears(x: Tensor, weights: Sequence[Tensor], changes: Sequence[int16.LowRank | None]) -> Sequence[Tensor]:
     """`linears` for x [tokens, in], where a weight may have a low-rank change."""
     outputs = int16.linears(x, weights, changes)
@@ -165,6 +177,15 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
         return torch.nn.functional.rms_norm(x.float(), weight.shape, weight, eps).to(x.dtype)
     out = cpu.rms_norm(x, weight, eps)
     return norm.rms_norm(x, weight, eps) if out is None else out
+
+
+def convolve(x: Tensor, taps: Tensor, firsts: Tensor) -> Tensor:
+    """A depthwise convolution of x [tokens, channels] with taps [width, channels], at the rows `firsts` (int64).
+
+    out[n] = sum_i taps[i] * x[firsts[n] + i].
+    """
+    out = cpu.convolve(x, taps, firsts)
+    return convolution.convolve(x, taps, firsts) if out is None else out
 
 
 def chunk_kda(

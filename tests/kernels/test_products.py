@@ -82,3 +82,22 @@ def test_narrow_experts_have_the_gradients_of_a_product_for_each():
 def test_narrow_factors_that_do_not_fit_are_refused(shape, counts):
     with pytest.raises(ValueError, match="Cannot multiply"):
         products.narrow_product(torch.ones(5, 8), torch.ones(shape), counts)
+
+
+@compiled
+def test_narrow_experts_give_the_same_bits_whether_or_not_they_are_packed():
+    x, master, counts = torch.randn(36, 64), torch.randn(3, 128, 64), torch.tensor([5, 0, 31])
+    rounded = kernels.grouped_matmul(x, counts, kernels.fake_quantize(master, kernels.MXFP4))
+    assert torch.equal(kernels.grouped_matmul(x, counts, kernels.quantize(master, kernels.MXFP4)), rounded)
+
+
+@compiled
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize(("rows", "depth", "columns"), [(1, 96, 1), (24, 96, 24), (64, 64, 200), (130, 140, 150)])
+def test_batched_products_are_those_of_fp64(rows, depth, columns, transposed):
+    x, a, b = torch.randn(3, rows, columns), torch.randn(3, rows, depth), torch.randn(3, depth, columns)
+    if transposed:
+        a, b = map(LAYOUTS[1], (a, b))
+    assert products.batched_product(a, b) is not None
+    exact = 2 * x + 0.5 * a.double() @ b.double()
+    torch.testing.assert_close(kernels.baddbmm(x, a, b, beta=2, alpha=0.5).double(), exact, rtol=0, atol=1e-4)

@@ -9,6 +9,8 @@ from torch import Tensor
 from k3rl_kernels.cpu.build import LEAST_WIDTH, Kernel, is_plain, kernel
 from k3rl_kernels.overhead import call
 
+_LEAST_NORM_WIDTH = 32  # that of a small head
+
 
 class _RmsNorm(torch.autograd.Function):
     @staticmethod
@@ -33,7 +35,7 @@ class _RmsNorm(torch.autograd.Function):
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor | None:
     width = x.shape[-1]
-    if width < LEAST_WIDTH or weight.shape != (width,) or not (is_plain(x) and is_plain(weight)):
+    if width < _LEAST_NORM_WIDTH or weight.shape != (width,) or not (is_plain(x) and is_plain(weight)):
         return None
     run = kernel("norm", 8, WIDTH=width)
     return call(_RmsNorm, x.contiguous(), weight.contiguous(), eps, run) if run else None

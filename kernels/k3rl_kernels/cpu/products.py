@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from k3rl_kernels.cpu import int16
-from k3rl_kernels.cpu.build import LEAST_WIDTH, is_plain, kernel
+from k3rl_kernels.cpu.build import LEAST_WIDTH, Kernel, is_plain, kernel
 from k3rl_kernels.overhead import call
 
 _NARROW = range(32, LEAST_WIDTH)  # the shorter side of a matrix
@@ -30,11 +30,18 @@ def _pays(a: Tensor, b: Tensor) -> bool:
     return min(*a.shape, *b.shape) >= LEAST_WIDTH and is_plain(a) and is_plain(b) and _mkl_is_slow()
 
 
+def _narrow_kernel() -> Kernel | None:
+    return kernel("narrow", 13) if _mkl_is_slow() else None
+
+
+def has_narrow_shape(shape: Sequence[int]) -> bool:
+    """Whether products with plain matrices of a shape [..., rows, columns] go to `narrow_product`."""
+    rows, columns = shape[-2], shape[-1]
+    return min(rows, columns) in _NARROW and rows * columns >= _LEAST_WEIGHTS and _narrow_kernel() is not None
+
+
 def is_narrow(matrix: Tensor) -> bool:
-    """Whether products with it go to `narrow_product`."""
-    rows, columns = matrix.shape[-2:]
-    fits = min(rows, columns) in _NARROW and rows * columns >= _LEAST_WEIGHTS
-    return fits and is_plain(matrix) and _mkl_is_slow() and kernel("narrow", 13) is not None
+    return has_narrow_shape(matrix.shape) and is_plain(matrix)
 
 
 def narrow_product(a: Tensor, b: Tensor, counts: Sequence[int] = ()) -> Tensor:
@@ -68,6 +75,18 @@ def product(a: Tensor, b: Tensor) -> Tensor:
     if not _pays(a, b):
         return a @ b
     return torch.ops.mkldnn._linear_pointwise(a.detach(), b.detach().T, None, "none", [], "")
+
+
+def batched_product(a: Tensor, b: Tensor) -> Tensor | None:
+    """a @ b for [batch, rows, depth] and [batch, depth, columns], if that is quicker than PyTorch's. No gradient."""
+    if not (len(a) and is_plain(a) and is_plain(b)):
+        return None
+    batch, rows, _ = a.shape
+    if min(rows, *b.shape[1:]) < LEAST_WIDTH and _narrow_kernel():
+        return narrow_product(a.flatten(0, 1), b, [rows] * batch).unflatten(0, (batch, rows))
+    if min(rows, *b.shape[1:]) >= LEAST_WIDTH:
+        return torch.stack([product(left, right) for left, right in zip(a, b)])
+    return None
 
 
 class _Linear(torch.autograd.Function):

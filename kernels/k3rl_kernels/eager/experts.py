@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from k3rl_kernels.cpu.products import is_narrow, narrow_product
+from k3rl_kernels.cpu.build import is_plain
+from k3rl_kernels.cpu.products import has_narrow_shape, is_narrow, narrow_product
 from k3rl_kernels.eager import mx
 from k3rl_kernels.eager.glu import situ_glu
 from k3rl_kernels.formats import MXFP4, MXFP8, Quantized
@@ -27,13 +28,26 @@ def _matrix(weight: Tensor | Quantized, expert: int, dtype: torch.dtype) -> Tens
 
 def _products(x: Tensor, counts: list[int], weight: Tensor | Quantized, columns: int, transposed: bool) -> Tensor:
     """Each expert's rows of x by its matrix. -> [rows, columns]."""
-    if isinstance(weight, Tensor) and is_narrow(weight):
-        return narrow_product(x, weight.mT if transposed else weight, counts)
+    if is_plain(x) and has_narrow_shape((x.shape[1], columns)):
+        matrices = weight if isinstance(weight, Tensor) else mx.dequantize(weight, x.dtype)
+        return narrow_product(x, matrices.mT if transposed else matrices, counts)
     out = x.new_empty(len(x), columns)
     for expert, rows, products in _busy(counts, x, out):
         matrix = _matrix(weight, expert, x.dtype)
         torch.mm(rows, matrix.t() if transposed else matrix, out=products)
     return out
+
+
+def _weight_gradients(x: Tensor, counts: list[int], d_out: Tensor) -> Tensor:
+    """-> [experts, out, in]."""
+    gradients = d_out.new_zeros(len(counts), d_out.shape[1], x.shape[1])
+    is_small = is_narrow(gradients)
+    for expert, upstream, rows in _busy(counts, d_out, x):
+        if is_small:
+            gradients[expert] = narrow_product(upstream.t(), rows)
+        else:
+            torch.mm(upstream.t(), rows, out=gradients[expert])
+    return gradients
 
 
 class _Grouped(torch.autograd.Function):
@@ -52,10 +66,7 @@ class _Grouped(torch.autograd.Function):
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
         (x,) = ctx.saved_tensors
         d_x = _products(d_out, ctx.counts, ctx.weight, ctx.width, transposed=False)
-        d_master = None if x is None else d_out.new_zeros(len(ctx.counts), d_out.shape[1], ctx.width)
-        if d_master is not None:
-            for expert, upstream, rows in _busy(ctx.counts, d_out, x):
-                torch.mm(upstream.t(), rows, out=d_master[expert])
+        d_master = None if x is None else _weight_gradients(x, ctx.counts, d_out)
         return d_x, d_master, None, None, None
 
 
