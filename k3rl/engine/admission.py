@@ -4,8 +4,8 @@ from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice
 
-from k3rl.engine.cache import Row, pages_for
-from k3rl.engine.pages import Capacity
+from k3rl.engine.cache import Row
+from k3rl.engine.pages import Capacity, pages_for
 
 
 class Queue:

@@ -60,7 +60,9 @@ class BuiltinEngine:
 
     @cached_property
     def _cache(self) -> Cache:
-        return Cache(self._shape, self._capacity, self._config)
+        """With 16-bit products it is FP16, but holds no more tokens, so an exact evaluation has the same limits."""
+        is_rounded = kernels.rounds_products_with(self._model.head)
+        return Cache(self._shape.with_fp16_entries() if is_rounded else self._shape, self._capacity, self._config)
 
     @property
     def busy(self) -> bool:
@@ -80,7 +82,7 @@ class BuiltinEngine:
         """In use on the device, by running sequences and by cached prefixes."""
         pages = self._capacity.pages - self._cache.pages.free
         states = len(self._prefilling) + len(self._decoding) + self._cache.prefixes.checkpoints
-        return pages * self._shape.page_bytes + states * self._shape.state_bytes
+        return pages * self._cache.pages.shape.page_bytes + states * self._shape.state_bytes
 
     def submit(self, request: Request) -> None:
         if not request.tokens or request.max_tokens < 1 or request.key in self._rows:

@@ -4,12 +4,8 @@ from dataclasses import dataclass, field
 
 from k3rl.engine.config import EngineConfig
 from k3rl.engine.interface import Completion, Request
-from k3rl.engine.pages import PAGE, CacheShape, Capacity, Pages, Slot, States
+from k3rl.engine.pages import PAGE, CacheShape, Capacity, Pages, Slot, States, pages_for
 from k3rl.engine.prefixes import Block, Prefixes
-
-
-def pages_for(tokens: int) -> int:
-    return -(-tokens // PAGE)
 
 
 @dataclass(eq=False)

@@ -1,13 +1,13 @@
 """The layouts through which a model reads and writes the paged cache."""
 
 from collections.abc import Sequence
-from functools import partial
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor
 
 import k3rl_kernels as kernels
-from k3rl.engine.pages import PAGE, Pages
+from k3rl.engine.pages import PAGE, Pages, pages_for
 from k3rl.images import Image
 from k3rl.model.layout import Expand, Memory, Packed
 
@@ -31,12 +31,19 @@ class _Paged:
 
     def append(self, layer: int, entries: Tensor) -> Tensor:
         store = self._pages.layers[layer]
-        store[self._page, :, self._slot] = entries
+        store[self._page, :, self._slot] = entries.to(store.dtype)
         return store
 
     def recall(self, layer: int, entries: Tensor) -> list[Tensor]:
-        store = self.append(layer, entries).transpose(1, 2)
-        return [store[table[: -(-n // PAGE)]].flatten(0, 1)[:n] for table, n in zip(self.table, self._totals)]
+        store = self.append(layer, entries)
+        pages = store.index_select(0, self._filled_pages).transpose(1, 2)
+        tokens = pages.to(entries.dtype, memory_format=torch.contiguous_format).flatten(0, 1)
+        sequences = tokens.split([PAGE * pages_for(total) for total in self._totals])
+        return [own[:total] for own, total in zip(sequences, self._totals)]
+
+    @cached_property
+    def _filled_pages(self) -> Tensor:
+        return torch.cat([table[: pages_for(total)] for table, total in zip(self.table, self._totals)])
 
     def route(self, layer: int, chosen: Tensor) -> Tensor:
         if self._pages.shape.routes:

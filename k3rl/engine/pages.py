@@ -4,7 +4,7 @@ import contextlib
 import math
 import mmap
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -16,6 +16,10 @@ from k3rl.model.layout import Key, Packed
 PAGE = 16  # tokens
 States = dict[Key, Tensor]
 Slot = tuple[int, int]  # a page, and a token's place in it
+
+
+def pages_for(tokens: int) -> int:
+    return -(-tokens // PAGE)
 
 
 class _Probe(Packed):
@@ -49,6 +53,10 @@ class CacheShape:
         entries = {layer: x[0] for (layer, _), x in memory.entries.items()}
         states = {key: torch.zeros_like(x) for key, x in memory.states.items()}
         return cls(entries, states, probe.routed if routes else 0, model.device)
+
+    def with_fp16_entries(self) -> "CacheShape":
+        entries = {layer: x.half() if x.dtype is torch.float32 else x for layer, x in self.entries.items()}
+        return replace(self, entries=entries)
 
     @property
     def page_bytes(self) -> int:

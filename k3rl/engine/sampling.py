@@ -1,5 +1,6 @@
 """Sampling whose random draws depend only on a request's seed and the token's position."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -7,9 +8,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+import k3rl_kernels as kernels
 from k3rl.errors import RunError
 
 _BLOCK = 256  # a running sum is slow, so a block of tokens is drawn first, and then a token in it
+_NOT_FINITE = "The model gave non-finite logits. Its weights have diverged or are damaged."
 
 
 def uniforms(seeds: Sequence[int], positions: Sequence[int]) -> Tensor:
@@ -18,6 +21,11 @@ def uniforms(seeds: Sequence[int], positions: Sequence[int]) -> Tensor:
     for shift, multiplier in (30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB):
         x = (x ^ (x >> np.uint64(shift))) * np.uint64(multiplier)
     return torch.from_numpy(((x ^ (x >> np.uint64(31))) >> np.uint64(11)) * 2.0**-53)
+
+
+def _is_cut(cut: tuple[int, float]) -> bool:
+    top_k, top_p = cut
+    return top_k > 0 or top_p < 1
 
 
 def _narrow(logits: Tensor, top_k: int, top_p: float) -> None:
@@ -42,10 +50,10 @@ def tempered(logits: Tensor, temperatures: Sequence[float], cuts: Sequence[tuple
     logits = logits.float() / torch.tensor([t or 1.0 for t in temperatures], device=logits.device)[:, None]
     largest = logits.amax(-1, keepdim=True)
     if not largest.isfinite().all():
-        raise RunError("The model gave non-finite logits. Its weights have diverged or are damaged.")
-    for row, (top_k, top_p) in enumerate(cuts):
-        if top_k or top_p < 1:
-            _narrow(logits[row], top_k, top_p)
+        raise RunError(_NOT_FINITE)
+    for row, cut in enumerate(cuts):
+        if _is_cut(cut):
+            _narrow(logits[row], *cut)
     return logits.sub_(largest)
 
 
@@ -74,7 +82,18 @@ def sample(
 
     A row at temperature 0 takes the likeliest token, and reports its log-probability at temperature 1.
     """
-    row_of_draw = torch.tensor(range(len(logits)) if rows is None else rows, device=logits.device)
+    rows = range(len(logits)) if rows is None else rows
+    sampled = None if any(map(_is_cut, cuts)) else kernels.sample(logits, temperatures, draws, rows)
+    tokens, logprobs = sampled or _sample_in_torch(logits, temperatures, draws, cuts, rows)
+    if any(map(math.isnan, logprobs)):
+        raise RunError(_NOT_FINITE)
+    return tokens, logprobs
+
+
+def _sample_in_torch(
+    logits: Tensor, temperatures: Sequence[float], draws: Tensor, cuts: Sequence[tuple[int, float]], rows: Sequence[int]
+) -> tuple[list[int], list[float]]:
+    row_of_draw = torch.tensor(rows, device=logits.device)
     shifted = tempered(logits, temperatures, cuts)
     weights = shifted.exp()
     tokens = draw(weights, draws, row_of_draw)

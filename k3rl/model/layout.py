@@ -211,7 +211,8 @@ class Packed:
         window: int | None = None,
         sinks: Tensor | None = None,
     ) -> Tensor:
-        whole = torch.cat(self.recall(layer, entries))
+        recalled = self.recall(layer, entries)
+        whole = torch.cat(recalled) if len(recalled) > 1 else recalled[0]
         if not isinstance(expand, ByHead):
             return self._attention(q, *expand(whole), scale, window, sinks)
         step = heads_at_once(q.shape[1], expand.width, len(whole) - len(q), q.device.type)

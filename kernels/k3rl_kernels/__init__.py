@@ -1,8 +1,16 @@
 """K3's heavy operations. Each function has a gradient unless it says otherwise."""
 
-from k3rl_kernels.cpu.int16 import KeptWeights, LowRank, int16_products, keeping_weights, keeps_weights
+from k3rl_kernels.cpu.int16 import (
+    KeptWeights,
+    LowRank,
+    int16_products,
+    keeping_weights,
+    keeps_weights,
+    rounds_products_with,
+)
 from k3rl_kernels.cpu.llama_step import LlamaLayer, Projection, llama_step
 from k3rl_kernels.cpu.products import is_narrow
+from k3rl_kernels.cpu.sample import sample
 from k3rl_kernels.cpu.span_attention import has_span_attention, span_attention
 from k3rl_kernels.eager.convolution import sum_taps
 from k3rl_kernels.formats import MXFP4, MXFP8, Quantized
@@ -60,6 +68,8 @@ __all__ = [
     "recurrent_kda",
     "rms_norm",
     "rotate",
+    "rounds_products_with",
+    "sample",
     "situ_glu",
     "span_attention",
     "sum_taps",

@@ -157,6 +157,7 @@ def paged_attention(
     """Attention of one query for each row, q [rows, heads, d], over that row's cache. No gradient.
 
     k, v: [pages, key heads, page size, d], slices of one store's last dimension. A page has 16, 32 or 64 tokens.
+        On a CPU they may be FP16 while q is FP32.
     table: int64 [rows, most pages], each row's pages in order. lengths: int64 [rows], at least 1.
     window: a row sees only so many of its last tokens. sinks: [heads], logits that join the softmax with no value.
     """

@@ -1,32 +1,74 @@
 // Attention of one query for each row over that row's pages, read where they lie.
 // Constants: GROUP query heads share a key head; keys are DK wide and values DV, both at least 16;
-// a page has PAGE tokens, WIDTH apart. WINDOWED and SINKS say whether `window` and `sinks` count.
-#include "vectors.h"
+// a page has PAGE tokens, WIDTH apart. WINDOWED and SINKS say whether `window` and `sinks` count. HALVES is cache.h's.
+#include "cache.h"
 
 #define NONE -1e30f
-#define SPAN 256  // tokens whose scores are held at once
+#define SPAN 64         // tokens whose scores are held at once
 #define LEAST_PART 128  // tokens that are worth a task of their own
 
 // Where a width is no multiple of LANES, its last vector overlaps the one before, and only the new lanes count.
 #define EACH_VECTOR(d, width) for (int n = 0, d = 0; n < width; n += LANES, d = MIN(n, width - LANES))
 #define NEW_LANES(x) where((ints){FROM(0, 1)} >= n - d, x, (floats){0})
 
-INLINE floats dots(const float *q, const float *keys) {
-    floats parts[LANES] = {0};
-    EACH_VECTOR(d, DK) {
-        floats query = DK % LANES ? NEW_LANES(AT(q + d)) : AT(q + d);
-        UNROLL for (int t = 0; t < LANES; t++) parts[t] += query * AT(keys + t * WIDTH + d);
-    }
-    return sums_of(parts);
+// So many of a group's heads use each key and value that is read. Their sums take half of the registers.
+#define PASSES ((GROUP + LANES / 4 - 1) / (LANES / 4))
+#define HEADS ((GROUP + PASSES - 1) / PASSES)
+#define EACH_HEAD(h, g, first) UNROLL for (int h = 0, g = first; h < HEADS; h++, g = MIN(first + h, GROUP - 1))
+
+// What is left of one row's keys and values, from a page's start.
+typedef struct {
+    const Cached *k, *v;
+    const int64_t *pages;
+    int64_t page_stride, length;
+} Past;
+
+INLINE int64_t offset(Past past, unsigned token) { return past.pages[token / PAGE] * past.page_stride + token % PAGE * WIDTH; }
+
+INLINE void fetch(const Cached *first, int tokens) {
+    UNROLL for (int d = 0; d < tokens * WIDTH; d += 64 / sizeof(Cached)) __builtin_prefetch(first + d, 0, 2);
 }
 
-INLINE void add_weighted(float *sum, const float *weights, const float *values, int count) {
-    EACH_VECTOR(d, DV) {
-        floats part = {0};
-        UNROLL for (int t = 0; t < LANES; t++)
-            if (t < count) part += weights[t] * AT(values + t * WIDTH + d);
-        AT(sum + d) += DV % LANES ? NEW_LANES(part) : part;
+// Reading and computing overlap only if the reading is spread out. So for every four tokens that are scored, and for
+// every four whose values are added, two of the next span are fetched.
+INLINE void fetch_pair(Past past, int token) {
+    if (token < past.length) fetch(past.k + offset(past, token), 2);
+}
+
+// The products of HEADS queries, from the one numbered `first`, with the LANES keys from `token` on.
+INLINE void score(Past past, int token, const float *q, int first, float scores[GROUP][SPAN]) {
+    const Cached *keys = past.k + offset(past, token);
+    floats quarters[HEADS][LANES / 4];
+    UNROLL for (int t = 0; t < LANES; t += 4) {
+        if (!first) fetch_pair(past, SPAN + (token + t) / 2);
+        floats parts[HEADS][4] = {0};
+        EACH_VECTOR(d, DK) {
+            floats four[4];
+            UNROLL for (int i = 0; i < 4; i++) four[i] = read_cached(keys + (t + i) * WIDTH + d);
+            EACH_HEAD(h, g, first) {
+                floats query = DK % LANES ? NEW_LANES(AT(q + g * DK + d)) : AT(q + g * DK + d);
+                UNROLL for (int i = 0; i < 4; i++) parts[h][i] += query * four[i];
+            }
+        }
+        UNROLL for (int h = 0; h < HEADS; h++) quarters[h][t / 4] = sums_by_neighbours(parts[h], 4);
     }
+    EACH_HEAD(h, g, first) AT(scores[g] + token) = sums_by_neighbours(quarters[h], LANES / 4);
+}
+
+// Adds the weighted values of `count` tokens to the sums of HEADS queries, in four vectors of channels.
+INLINE void add_values(Past past, int count, float weights[GROUP][SPAN], int first, int channel, float *sums) {
+#define EACH_OF_FOUR(i) UNROLL for (int i = 0, n, d; n = channel + i * LANES, d = MIN(n, DV - LANES), i < MIN(4, VECTORS); i++)
+    enum { VECTORS = (DV + LANES - 1) / LANES };
+    floats parts[HEADS][4] = {0};
+    for (int t = 0; t < count; t++) {
+        if (!first && !channel && t % 4 == 0) fetch_pair(past, SPAN + (SPAN + t) / 2);
+        const Cached *values = past.v + offset(past, t);
+        floats four[4];
+        EACH_OF_FOUR(i) four[i] = read_cached(values + d);
+        EACH_HEAD(h, g, first) EACH_OF_FOUR(i) parts[h][i] += weights[g][t] * four[i];
+    }
+    EACH_HEAD(h, g, first)
+        if (g == first + h) EACH_OF_FOUR(i) AT(sums + g * DV + d) += NEW_LANES(parts[h][i]);
 }
 
 // The softmax of one query over the keys that it has seen so far. Its weighted values are in the output.
@@ -54,20 +96,27 @@ static int64_t shared_pages(const int64_t *table, int64_t table_stride, const in
     return rows * GROUP > LANES / 2 && rows > 1 ? shared : 0;
 }
 
-// Query n of the tile is head n % GROUP of row n / GROUP, and rows are `row_stride` heads apart.
-static void attend_together(const float *q, const float *k, const float *v, int64_t page_stride, const int64_t *pages,
-                            int64_t count, int rows, int64_t row_stride, float scale, Progress *progress, float *out) {
+// A page's keys or values in FP32, which are put in `room` if need be.
+INLINE const float *widened(const Cached *page, int width, float room[PAGE][WIDTH]) {
+    if (!HALVES) return (const float *)page;
+    for (int t = 0; t < PAGE; t++) EACH_VECTOR(d, width) AT(room[t] + d) = read_cached(page + t * WIDTH + d);
+    return *room;
+}
+
+// Query n of the tile is head n % GROUP of row n / GROUP, and rows are `row_stride` heads apart. The pages are whole.
+static void attend_together(const float *q, Past past, int rows, int64_t row_stride, float scale, Progress *progress,
+                            float *out) {
 #define HEAD(n) ((n) / GROUP * row_stride + (n) % GROUP)
     floats zero = {0}, queries[DK][2] = {0}, sums[DV][2] = {0}, weights[PAGE][2];
     floats largest[2] = {zero + NONE, zero + NONE}, totals[2] = {0}, kept[2];
     for (int n = 0; n < rows * GROUP; n++)
         for (int d = 0; d < DK; d++) queries[d][n / LANES][n % LANES] = q[HEAD(n) * DK + d] * scale;
-    for (int64_t page = 0; page < count; page++) {
-        const float *keys = k + pages[page] * page_stride, *values = v + pages[page] * page_stride;
-        const float *next = k + pages[MIN(page + 1, count - 1)] * page_stride;
+    float room[PAGE][WIDTH];
+    for (; past.length > 0; past.length -= PAGE, past.pages++) {
+        const float *keys = widened(past.k + offset(past, 0), DK, room);
         for (int t = 0; t < PAGE; t += 4) {
             floats parts[4][2] = {0};
-            for (int d = 0; d < 4 * WIDTH; d += 16) __builtin_prefetch(next + t * WIDTH + d, 0, 2);
+            if (past.length > PAGE) fetch(past.k + offset(past, PAGE + t), 4);
             for (int d = 0; d < DK; d++) add_outer(parts, keys + t * WIDTH + d, WIDTH, queries[d]);
             EACH(n, half) weights[t + n][half] = parts[n][half];
         }
@@ -78,6 +127,7 @@ static void attend_together(const float *q, const float *k, const float *v, int6
             largest[half] = top, totals[half] *= kept[half];
             for (int t = 0; t < PAGE; t++) totals[half] += weights[t][half] = exponential(weights[t][half] - top);
         }
+        const float *values = widened(past.v + offset(past, 0), DV, room);
         for (int d = 0; d + 4 <= DV; d += 4) {
             floats parts[4][2];
             EACH(n, half) parts[n][half] = sums[d + n][half] * kept[half];
@@ -91,26 +141,23 @@ static void attend_together(const float *q, const float *k, const float *v, int6
     }
 }
 
-// Goes on from `progress` with `length` tokens of one row's own pages, of which the first `masked` do not count.
-static void attend(const float *q, const float *k, const float *v, int64_t page_stride, const int64_t *pages,
-                   int64_t length, int masked, Progress *progress, float scale, float *out) {
+// Goes on from `progress` with one row's own tokens, of which the first `masked` do not count.
+static void attend(const float *q, Past past, int masked, Progress *progress, float scale, float *out) {
     float largest[GROUP], weights[GROUP][SPAN];
     floats zero = {0}, totals[GROUP] = {0};
     for (int g = 0; g < GROUP; g++) largest[g] = progress[g].largest, totals[g][0] = progress[g].total;
-    for (; length > 0; length -= SPAN, pages += SPAN / PAGE, masked = 0) {
-#define TOKEN(t) (pages[(t) / PAGE] * page_stride + (t) % PAGE * WIDTH)
-        int count = MIN(SPAN, length);
-        for (int t = 0; t < count; t += LANES) {
-            const float *next = k + TOKEN(t + LANES < length ? t + LANES : t);
-            for (int d = 0; d < LANES * WIDTH; d += 16) __builtin_prefetch(next + d, 0, 2);
-            ints there = (ints){FROM(0, 1)} < count - t;
-            if (WINDOWED) there &= (ints){FROM(0, 1)} >= masked - t;
-            for (int g = 0; g < GROUP; g++)
-                AT(weights[g] + t) = where(there, dots(q + g * DK, k + TOKEN(t)) * scale, zero + NONE);
-        }
+    for (int t = 0; t < SPAN; t += 2) fetch_pair(past, t);
+    for (; past.length > 0; past.length -= SPAN, past.pages += SPAN / PAGE, masked = 0) {
+        int count = MIN(SPAN, past.length);
+        for (int t = 0; t < count; t += LANES)
+            for (int first = 0; first < GROUP; first += HEADS) score(past, t, q, first, weights);
         for (int g = 0; g < GROUP; g++) {
             floats tops = zero + largest[g];
-            for (int t = 0; t < count; t += LANES) tops = where(AT(weights[g] + t) > tops, AT(weights[g] + t), tops);
+            for (int t = 0; t < count; t += LANES) {
+                ints tokens = (ints){FROM(0, 1)} + t, counts = (tokens >= masked) & (tokens < count);
+                floats scores = AT(weights[g] + t) = where(counts, AT(weights[g] + t) * scale, zero + NONE);
+                tops = where(scores > tops, scores, tops);
+            }
             float top = NONE;
             for (int lane = 0; lane < LANES; lane++) top = tops[lane] > top ? tops[lane] : top;
             float kept = exponential(zero + (largest[g] - top))[0];
@@ -118,10 +165,8 @@ static void attend(const float *q, const float *k, const float *v, int64_t page_
             for (int d = 0; d < DV; d++) out[g * DV + d] *= kept;
             for (int t = 0; t < count; t += LANES) totals[g] += AT(weights[g] + t) = exponential(AT(weights[g] + t) - top);
         }
-        for (int t = 0; t < count; t += LANES)
-            for (int g = 0; g < GROUP; g++)
-                if (count - t >= LANES) add_weighted(out + g * DV, weights[g] + t, v + TOKEN(t), LANES);
-                else add_weighted(out + g * DV, weights[g] + t, v + TOKEN(t), count - t);
+        for (int first = 0; first < GROUP; first += HEADS)
+            for (int channel = 0; channel < DV; channel += 4 * LANES) add_values(past, count, weights, first, channel, out);
     }
     for (int g = 0; g < GROUP; g++) {
         progress[g] = (Progress){largest[g], 0};
@@ -171,7 +216,9 @@ static void finish(const Progress *progress, const float *sums, int64_t parts, i
 }
 
 typedef struct {
-    const float *q, *k, *v, *sinks;
+    const float *q;
+    const Cached *k, *v;
+    const float *sinks;
     const int64_t *table, *lengths;
     int64_t rows, heads, page_stride, head_stride, table_stride, window, parts;
     float scale;
@@ -181,7 +228,7 @@ typedef struct {
 
 // One part of the pages, for one key head and the tile of rows that begins at `first`.
 static void attend_part(const Work *work, int64_t head, int64_t first, int64_t part) {
-    const float *k = work->k + head * work->head_stride, *v = work->v + head * work->head_stride;
+    const Cached *k = work->k + head * work->head_stride, *v = work->v + head * work->head_stride;
     const float *sinks = SINKS && !part ? work->sinks + head * GROUP : NULL;
     const int64_t *pages = work->table + first * work->table_stride, *lengths = work->lengths + first;
     int64_t rows = MIN(TILE, work->rows - first), row_stride = work->heads * GROUP;
@@ -192,14 +239,14 @@ static void attend_part(const Work *work, int64_t head, int64_t first, int64_t p
 
     int64_t shared = TILE > 1 ? shared_pages(pages, work->table_stride, lengths, rows) : 0;
     int64_t from = shared * part / work->parts, to = shared * (part + 1) / work->parts;
-    if (shared)
-        attend_together(q, k, v, work->page_stride, pages + from, to - from, rows, row_stride, work->scale, progress, sums);
+    Past common = {k, v, pages + from, work->page_stride, (to - from) * PAGE};
+    if (shared) attend_together(q, common, rows, row_stride, work->scale, progress, sums);
     for (int row = 0; row < rows; row++, pages += work->table_stride) {
         int64_t at = row * row_stride;
         if (!shared) begin(sinks, progress + at, sums + at * DV);
         Tokens own = part_of(lengths[row], shared, work->window, part, work->parts);
-        attend(q + at * DK, k, v, work->page_stride, pages + own.first_page, own.count, own.masked, progress + at,
-               work->scale, sums + at * DV);
+        Past past = {k, v, pages + own.first_page, work->page_stride, own.count};
+        attend(q + at * DK, past, own.masked, progress + at, work->scale, sums + at * DV);
     }
 }
 
@@ -219,7 +266,7 @@ static void attend_all(const Work *work, float *out, int64_t threads) {
 }
 
 // Returns 1 if there is no memory.
-int run(const float *q, const float *k, const float *v, const int64_t *table, const int64_t *lengths, float *out,
+int run(const float *q, const Cached *k, const Cached *v, const int64_t *table, const int64_t *lengths, float *out,
         int64_t rows, int64_t heads, int64_t page_stride, int64_t head_stride, int64_t table_stride,
         const float *scale, int64_t window, const float *sinks, int64_t threads) {
     int64_t queries = rows * heads * GROUP, tasks = heads * ((rows + TILE - 1) / TILE);

@@ -7,9 +7,11 @@ import os
 import platform
 import subprocess
 import tempfile
+from array import array
 from collections.abc import Callable, Sequence
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -36,6 +38,10 @@ def addresses(tensors: Sequence[Tensor | None]) -> "ctypes.Array[ctypes.c_int64]
     return (ctypes.c_int64 * len(tensors))(*(0 if x is None else x.data_ptr() for x in tensors))
 
 
+def address_of(numbers: "array[Any]") -> int:
+    return numbers.buffer_info()[0]
+
+
 def _compile(*arguments: str) -> bytes:
     command = [os.environ.get("CC", "cc"), *_FLAGS, *arguments]
     return subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, check=True).stdout
@@ -47,6 +53,7 @@ def _target() -> bytes:
     return _compile("-dM", "-E", "-x", "c", "-")
 
 
+@cache
 def has_instructions(name: str) -> bool:
     """Whether kernels are compiled with an instruction set, such as AVX2."""
     try:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from k3rl_kernels.cpu.build import LEAST_WIDTH, is_plain, kernel
+from k3rl_kernels.cpu.build import LEAST_WIDTH, Kernel, has_instructions, is_plain, kernel
 
 _MOST_ROWS = 96  # beyond which repacking the weights pays
 _MOST_WEIGHTS = 3
@@ -35,6 +35,21 @@ def linear(x: Tensor, weights: Sequence[Tensor]) -> Tensor | None:
     return out
 
 
+def is_cache(x: Tensor) -> bool:
+    """Whether the kernels can read it as keys and values. See cache.h."""
+    return is_plain(x) or (x.is_cpu and x.dtype is torch.float16 and has_instructions("F16C"))
+
+
+def attention_kernel(k: Tensor, value_width: int, group: int, is_windowed: bool, has_sinks: bool) -> Kernel | None:
+    """For keys [pages, key heads, page size, d], each of which `group` query heads share."""
+    _, _, page, key_width = k.shape
+    if min(key_width, value_width) < 16 or not is_cache(k):
+        return None
+    sizes = {"GROUP": group, "DK": key_width, "DV": value_width, "PAGE": page, "WIDTH": k.stride(2)}
+    flags = {"WINDOWED": is_windowed, "SINKS": has_sinks, "HALVES": k.dtype is torch.float16}
+    return kernel("attention", 15, **sizes, **{name: int(flag) for name, flag in flags.items()})
+
+
 def paged_attention(
     q: Tensor,
     k: Tensor,
@@ -45,13 +60,11 @@ def paged_attention(
     window: int | None = None,
     sinks: Tensor | None = None,
 ) -> Tensor | None:
-    _, heads, page, d_k = k.shape
-    d_v = v.shape[-1]
-    page_stride, head_stride, width, _ = k.stride()
-    if min(d_k, d_v) < 16 or not all(map(is_plain, (q, k, v))):
+    heads, d_v = k.shape[1], v.shape[-1]
+    page_stride, head_stride, *_ = k.stride()
+    if not is_plain(q) or k.dtype != v.dtype:
         return None
-    constants = {"GROUP": q.shape[1] // heads, "DK": d_k, "DV": d_v, "PAGE": page, "WIDTH": width}
-    run = kernel("attention", 15, **constants, WINDOWED=int(bool(window)), SINKS=int(sinks is not None))
+    run = attention_kernel(k, d_v, q.shape[1] // heads, bool(window), sinks is not None)
     if not run:
         return None
     q, factor = q.contiguous(), ctypes.c_float(scale)

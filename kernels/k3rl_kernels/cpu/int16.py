@@ -107,9 +107,14 @@ def _is_large(weight: Tensor) -> bool:
     return is_plain(weight) and min(weight.shape) >= LEAST_WIDTH and weight.numel() >= _LEAST_WEIGHTS
 
 
+def rounds_products_with(weight: Tensor) -> bool:
+    """Whether products with such a weight use 16-bit integers now."""
+    return _is_allowed and _is_large(weight) and _kernels() is not None
+
+
 def product(a: Tensor, b: Tensor) -> Tensor | None:
     """a @ b for matrices. No gradient."""
-    if not (_is_allowed and is_plain(a) and len(a) >= _LEAST_ROWS and _is_large(b) and _kernels()):
+    if not (is_plain(a) and len(a) >= _LEAST_ROWS and rounds_products_with(b)):
         return None
     return multiply(pack(a), pack(b.T))
 

@@ -64,24 +64,41 @@ INLINE void tile(const int32_t *a, const ints *b, int64_t depth, Output out, int
     store(out, totals, rows);
 }
 
+typedef struct {
+    const ints *a, *b;
+    float *out;
+    int64_t rows, columns, depth, stride, adds;
+} Product;
+
+// The rows from `first` up to `end`, by the two panels of b that begin at `column`.
+// Decoding is bound by reading b, so each tile fetches its share of the two that begin at `next_column`.
+static void multiply_strip(const Product *p, int64_t first, int64_t end, int64_t column, int64_t next_column) {
+    int64_t size = PANEL_VECTORS(p->depth), tiles = PARTS(end - first, ROWS);
+    const ints *own = p->b + column / LANES * size;
+    const char *ahead = (const char *)(p->b + next_column / LANES * size);
+    int pace = PARTS(2 * sizeof(ints), tiles);
+    for (int64_t row = first; row < end; row += ROWS, ahead += 2 * size * sizeof(ints) / tiles) {
+        const int32_t *lane = (const int32_t *)(p->a + row / LANES * size) + row % LANES;
+        Output place = {p->out + row * p->stride + column, p->stride, p->rows - row, p->columns - column, p->adds};
+        if (place.rows > ROWS / 2) tile(lane, own, p->depth, place, ROWS, ahead, pace);
+        else if (place.rows > 1) tile(lane, own, p->depth, place, ROWS / 2, ahead, pace);
+        else tile(lane, own, p->depth, place, 1, ahead, pace);
+    }
+}
+
 int run(const ints *a, const ints *b, float *out, int64_t rows, int64_t columns, int64_t depth, int64_t stride,
         int64_t adds, int64_t threads) {
-    int64_t size = PANEL_VECTORS(depth), panels = PARTS(rows, LANES);
-    int64_t passes = PARTS(panels * size * (int64_t)sizeof(ints), CACHED_BYTES), together = PARTS(panels, passes) * LANES;
-#pragma omp parallel for num_threads(threads) schedule(static) collapse(2)
-    for (int64_t first = 0; first < rows; first += together)
-        for (int64_t column = 0; column < columns; column += STEP) {
-            const ints *own = b + column / LANES * size;
-            int64_t end = MIN(first + together, rows), tiles = PARTS(end - first, ROWS);
-            // Decoding is bound by reading b, so each tile fetches its share of the next two panels.
-            const char *ahead = (const char *)(own + 2 * size);
-            int pace = PARTS(2 * sizeof(ints), tiles);
-            for (int64_t row = first; row < end; row += ROWS, ahead += 2 * size * sizeof(ints) / tiles) {
-                const int32_t *lane = (const int32_t *)(a + row / LANES * size) + row % LANES;
-                Output place = {out + row * stride + column, stride, rows - row, columns - column, adds};
-                if (place.rows > ROWS / 2) tile(lane, own, depth, place, ROWS, ahead, pace);
-                else tile(lane, own, depth, place, ROWS / 2, ahead, pace);
-            }
-        }
+    Product product = {a, b, out, rows, columns, depth, stride, adds};
+    int64_t panels = PARTS(rows, LANES), bytes = panels * PANEL_VECTORS(depth) * sizeof(ints);
+    int64_t together = PARTS(panels, PARTS(bytes, CACHED_BYTES)) * LANES;
+    int64_t across = PARTS(columns, STEP), strips = PARTS(rows, together) * across;
+    _Atomic int64_t taken = 0;
+    // A thread takes each strip one turn early, so that it knows what to fetch.
+#pragma omp parallel num_threads(threads)
+    for (int64_t strip = taken++, next; strip < strips; strip = next) {
+        next = taken++;
+        int64_t first = strip / across * together, fetched = next < strips ? next : strip;
+        multiply_strip(&product, first, MIN(first + together, rows), strip % across * STEP, fetched % across * STEP);
+    }
     return 0;
 }

@@ -75,7 +75,9 @@ int run(const float *x, ints *out, int64_t rows, int64_t depth, int64_t row_stri
             int length = MIN(BLOCK, depth - k);
             // The same call twice lets the compiler drop the checks for an edge from the common case.
             int is_whole = left >= together * LANES && length % STEP == 0;
-            if (column_stride == 1 && is_whole) pack_rows(from, row_stride, LANES, length / STEP * STEP, to);
+            if (column_stride == 1 && left <= 0) memset(to, 0, (1 + PARTS(length, STEP) * LANES) * sizeof(ints));
+            else if (column_stride == 1 && is_whole) pack_rows(from, row_stride, LANES, length / STEP * STEP, to);
+            else if (column_stride == 1 && left == 1) pack_rows(from, row_stride, 1, length, to);
             else if (column_stride == 1) pack_rows(from, row_stride, left, length, to);
             else if (is_whole) pack_columns(from, column_stride, STRIP * LANES, length / STEP * STEP, to, STRIP, size);
             else pack_columns(from, column_stride, left, length, to, MIN(STRIP, panels - panel), size);

@@ -1,6 +1,7 @@
 // All of a Llama's layers for one token of each row, by calling the other kernels with no Python between them.
 // The gaps are then so short that the threads never go to sleep.
-// Constants: HIDDEN, INNER (the MLP's width), HEADS, KEY_HEADS, HEAD (a head's width) and PAGE.
+// Constants: HIDDEN, INNER (the MLP's width), HEADS, KEY_HEADS, HEAD (a head's width), PAGE and HALVES.
+#include "cache.h"
 #include "int16.h"
 
 #define QUERIES (HEADS * HEAD)
@@ -17,7 +18,7 @@ typedef struct {
     int (*multiply)(const ints *, const ints *, float *, size, size, size, size, size, size);
     Norm *norm, *head_norm;
     int (*rotate)(const float *, size, const float *, const float *, float *, size, size, size, size);
-    int (*attend)(const float *, const float *, const float *, const size *, const size *, float *, size, size, size,
+    int (*attend)(const float *, const Cached *, const Cached *, const size *, const size *, float *, size, size, size,
                   size, size, const float *, size, const float *, size);
     int (*swiglu)(const float *, const float *, const float *, size, size, size, float *, const float *, float *);
 } Kernels;
@@ -28,7 +29,7 @@ typedef struct {
 } Projection;
 
 typedef struct {
-    float *cache;                                              // [pages, KEY_HEADS, PAGE, ENTRY]
+    Cached *cache;                                             // [pages, KEY_HEADS, PAGE, ENTRY]
     const float *attention_norm, *mlp_norm, *q_norm, *k_norm;  // the last two may be null
     Projection q, k, v, o, gate, up, down;
 } Layer;
@@ -70,14 +71,16 @@ static void rotated_heads(const Step *step, Projection by, const float *norm, si
     step->kernels->rotate(from, heads * HEAD, step->cos, step->sin, out, step->rows, heads, 1, step->threads);
 }
 
-static void append(const Step *step, float *cache, const float *k, const float *v) {
+static void append(const Step *step, Cached *cache, const float *k, const float *v) {
     for (size row = 0; row < step->rows; row++) {
         size position = step->lengths[row] - 1;
         size page = step->table[row * step->table_stride + position / PAGE];
         for (size head = 0; head < KEY_HEADS; head++) {
-            float *entry = cache + page * step->page_stride + (head * PAGE + position % PAGE) * ENTRY;
-            memcpy(entry, k + row * KEYS + head * HEAD, HEAD * sizeof(float));
-            memcpy(entry + HEAD, v + row * KEYS + head * HEAD, HEAD * sizeof(float));
+            Cached *entry = cache + page * step->page_stride + (head * PAGE + position % PAGE) * ENTRY;
+            for (size d = 0, at = row * KEYS + head * HEAD; d < HEAD; d++, at++) {
+                entry[d] = to_cached(k[at]);
+                entry[HEAD + d] = to_cached(v[at]);
+            }
         }
     }
 }

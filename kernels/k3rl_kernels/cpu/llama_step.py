@@ -9,6 +9,7 @@ from torch import Tensor
 
 from k3rl_kernels.cpu import int16
 from k3rl_kernels.cpu.build import Kernel, addresses, is_plain, kernel
+from k3rl_kernels.cpu.decoding import attention_kernel, is_cache
 
 
 class Projection(NamedTuple):
@@ -55,7 +56,7 @@ class LlamaStep:
 def _tensors(layer: LlamaLayer) -> list[Tensor | None] | None:
     """What the kernel reads of a layer, if it can."""
     vectors = *layer.norms, *(projection.bias for projection in layer.projections)
-    if not (is_plain(layer.cache) and all(x is None or (is_plain(x) and x.is_contiguous()) for x in vectors)):
+    if not (is_cache(layer.cache) and all(x is None or (is_plain(x) and x.is_contiguous()) for x in vectors)):
         return None
     tensors: list[Tensor | None] = [layer.cache, *layer.norms]
     for weight, bias, change in layer.projections:
@@ -71,23 +72,24 @@ def llama_step(layers: Sequence[LlamaLayer], eps: float, scale: float) -> LlamaS
     tensors = [own for own in map(_tensors, layers) if own]
     if len(tensors) < len(layers):
         return None
-    _, key_heads, page, entry = layers[0].cache.shape
+    cache = layers[0].cache
+    _, key_heads, page, entry = cache.shape
     q, *_, down = layers[0].projections
     head = entry // 2
     heads = len(q.weight) // head
     hidden, inner = down.weight.shape
     if head < 16 or head % 2 or inner % 16:
         return None
-    attention = {"GROUP": heads // key_heads, "DK": head, "DV": head, "PAGE": page, "WIDTH": entry}
     parts = [
         kernel("int16_pack", 7),
         kernel("int16_multiply", 9),
         kernel("norm", 8, WIDTH=hidden),
         kernel("norm", 8, WIDTH=head),
         kernel("rotate", 9, HALF=head // 2),
-        kernel("attention", 15, **attention, WINDOWED=0, SINKS=0),
+        attention_kernel(cache[..., :head], head, heads // key_heads, is_windowed=False, has_sinks=False),
         kernel("swiglu", 9, WIDTH=inner),
     ]
-    run = kernel("llama_step", 14, HIDDEN=hidden, INNER=inner, HEADS=heads, KEY_HEADS=key_heads, HEAD=head, PAGE=page)
+    sizes = {"HIDDEN": hidden, "INNER": inner, "HEADS": heads, "KEY_HEADS": key_heads, "HEAD": head, "PAGE": page}
+    run = kernel("llama_step", 14, **sizes, HALVES=int(cache.dtype is torch.float16))
     built = [part for part in parts if part]
     return LlamaStep(run, built, tensors, eps, scale) if run and len(built) == len(parts) else None

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from k3rl_kernels.cpu import int16
-from k3rl_kernels.cpu.build import LEAST_WIDTH, Kernel, is_plain, kernel
+from k3rl_kernels.cpu.build import LEAST_WIDTH, Kernel, address_of, is_plain, kernel
 from k3rl_kernels.overhead import call
 
 _NARROW = range(32, LEAST_WIDTH)  # the shorter side of a matrix
@@ -60,7 +60,7 @@ def narrow_product(a: Tensor, b: Tensor, counts: Sequence[int] = ()) -> Tensor:
         raise ValueError(f"Cannot multiply {a.dtype} {list(a.shape)} by {list(b.shape)} in groups of {counts}")
     out, sizes = a.new_empty(rows, columns), array("q", counts)
     tensors = a.data_ptr(), *a.stride(), b.data_ptr(), *b_strides, out.data_ptr()
-    if run(*tensors, sizes.buffer_info()[0], groups, depth, columns, torch.get_num_threads()):
+    if run(*tensors, address_of(sizes), groups, depth, columns, torch.get_num_threads()):
         raise MemoryError
     return out
 

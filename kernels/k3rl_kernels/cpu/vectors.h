@@ -1,4 +1,5 @@
 // Vectors as wide as this CPU's registers, in the notation of GCC and Clang.
+#pragma once
 #include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
@@ -46,12 +47,15 @@ INLINE float dot(const float *a, const float *b, int width) {
 // The sums of adjacent lanes: a's, then b's.
 INLINE floats neighbours(floats a, floats b) { return SHUFFLE(a, b, FROM(0, 2)) + SHUFFLE(a, b, FROM(1, 2)); }
 
-// Lane n of the result is the sum of the lanes of parts[n].
-INLINE floats sums_of(floats parts[LANES]) {
-    UNROLL for (int count = LANES / 2; count; count /= 2)
+// Joins `count` vectors, a power of two, by summing each one's lanes in runs of `count`.
+INLINE floats sums_by_neighbours(floats *parts, int count) {
+    UNROLL for (count /= 2; count; count /= 2)
         UNROLL for (int n = 0; n < count; n++) parts[n] = neighbours(parts[2 * n], parts[2 * n + 1]);
     return parts[0];
 }
+
+// Lane n of the result is the sum of the lanes of parts[n].
+INLINE floats sums_of(floats parts[LANES]) { return sums_by_neighbours(parts, LANES); }
 
 INLINE void transpose(ints square[LANES]) {
     UNROLL for (int round = 1; round < LANES; round *= 2) {

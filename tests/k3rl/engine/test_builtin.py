@@ -49,6 +49,13 @@ def test_a_group_is_prefilled_once_and_finished_rows_cost_nothing():
     assert sum(counts) == 29 + sum(range(1, 9))
 
 
+@pytest.fixture(params=["compiled", "as on a GPU"])
+def _either_sampler(request, monkeypatch):
+    if request.param == "as on a GPU":
+        monkeypatch.setattr("k3rl_kernels.sample", lambda *_: None)
+
+
+@pytest.mark.usefixtures("_either_sampler")
 def test_tokens_follow_the_tempered_distribution():
     rows, logits = 20_000, torch.tensor([0.0, -torch.inf, 1.0, 2.0])
     tokens, logprobs = sample(logits.expand(rows, -1), [2.0] * rows, uniforms([5] * rows, range(rows)))
@@ -66,6 +73,7 @@ def test_a_narrowed_distribution_is_the_one_reported(top_k, top_p, kept):
     assert logprobs == pytest.approx((probabilities / probabilities[:kept].sum()).log()[tokens].tolist(), abs=1e-6)
 
 
+@pytest.mark.usefixtures("_either_sampler")
 def test_a_large_vocabulary_inverts_its_distribution_function():
     logits, draws = 3 * torch.randn(200, 1000), uniforms(range(200), [7] * 200)
     expected = torch.searchsorted(logits.double().softmax(-1).cumsum(-1), draws[:, None])[:, 0]
@@ -76,6 +84,7 @@ def test_draws_are_splitmix64():
     assert uniforms([0], [1]).item() == (0xE220A8397B1DCDAF >> 11) / 2**53
 
 
+@pytest.mark.usefixtures("_either_sampler")
 def test_temperature_zero_is_greedy_and_nan_is_refused():
     assert sample(torch.tensor([[0.0, 0.1, 0.0]]), [0], torch.zeros(1).double())[0] == [1]
     with pytest.raises(RunError, match="non-finite"):

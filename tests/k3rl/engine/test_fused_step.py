@@ -104,3 +104,16 @@ def test_layers_that_it_cannot_compute_go_the_usual_way(tmp_path, fused_steps, c
     reference = reference_model(tmp_path, "llama", **changes)
     assert largest_gap(BuiltinEngine(load_model(tmp_path), EngineConfig()), reference, requests()) < TOLERANCE
     assert not fused_steps
+
+
+def test_only_16_bit_products_halve_the_cache_and_the_longest_sequence_stays(tmp_path):
+    reference_model(tmp_path, "llama")
+    model, config = load_model(tmp_path), EngineConfig(cache_gib=2**-8)
+    engines = []
+    for is_rounded in False, True:
+        with int16_products(is_rounded):
+            engines.append(BuiltinEngine(model, config))
+            generate(engines[-1], [Request(0, range(100), 1)])
+    exact, rounded = engines
+    assert exact.cache_bytes == 2 * rounded.cache_bytes > 0
+    assert exact.longest == rounded.longest < model.context_length
