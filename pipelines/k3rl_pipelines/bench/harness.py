@@ -1,12 +1,17 @@
 """How the CPU benchmarks are timed: the sides take turns, each in a fresh process, and medians are compared."""
 
 import multiprocessing
+import pickle
 import resource
+import subprocess
 import sys
+import sysconfig
+import tempfile
 import time
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
+from pathlib import Path
 from statistics import median
 from typing import Any
 
@@ -42,7 +47,22 @@ def matmul_peak(dtype: torch.dtype = torch.float32, edge: int = 2048, tries: int
 def _in_its_own_process(side: Side) -> Figures:
     sys.stdout = sys.stderr
     tune_process(available_cores())  # a peer gets the same threads and the same allocator
-    return side() | {"peak_gib": peak_gib()}
+    figures = side()
+    return {"peak_gib": peak_gib()} | figures  # a side that ran `in_other_python` has its own
+
+
+def _run_pickled(file: str) -> None:
+    Path(file).write_bytes(pickle.dumps(_in_its_own_process(pickle.loads(Path(file).read_bytes()))))
+
+
+def in_other_python(python: str, side: Side) -> Figures:
+    """Run a side with another environment's interpreter, which sees this one's packages behind its own."""
+    program = f"import site, sys; site.addsitedir(sys.argv[1]); import {__name__} as own; own._run_pickled(sys.argv[2])"
+    with tempfile.TemporaryDirectory() as folder:
+        file = Path(folder, "side")
+        file.write_bytes(pickle.dumps(side))
+        subprocess.run([python, "-c", program, sysconfig.get_path("purelib"), file], stdout=sys.stderr, check=True)
+        return pickle.loads(file.read_bytes())
 
 
 @dataclass(frozen=True)

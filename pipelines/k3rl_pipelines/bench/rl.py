@@ -20,12 +20,23 @@ from k3rl.optim.optimizer import OptimizerConfig
 from k3rl.rollout import Episode, Group, RolloutConfig, Runner
 from k3rl.train.loop import PolicyConfig, PolicyLoop
 from k3rl_kernels import int16_products
-from k3rl_pipelines.bench.harness import Bench, Figures, matmul_peak, time_steps
+from k3rl_pipelines.bench import trl_vllm_peer
+from k3rl_pipelines.bench.harness import Bench, Figures, Side, in_other_python, matmul_peak, time_steps
 from k3rl_pipelines.bench.trl_peer import time_trl
-from k3rl_pipelines.bench.workload import SYSTEM, GivenProblems, model_folder, our_dtype, tool_schemas, word_problem
+from k3rl_pipelines.bench.workload import (
+    SYSTEM,
+    GivenProblems,
+    model_folder,
+    our_dtype,
+    tool_schemas,
+    vllm_python,
+    word_problem,
+)
 from k3rl_sandbox import Sandboxes
 
 LR = 1e-6
+STEPS = 2
+WARM_UP = 1  # of those steps. It is a whole one, since memory is slow when it is first written to.
 TRL_MICRO_BATCH = 4  # it is slower with all 16 at once, and with its continuous batching
 
 
@@ -42,11 +53,10 @@ class Workload:
     @property
     def prompts(self) -> list[str]:
         preamble = f"{tool_schemas(self.tools)}\n\n" if self.tools else ""
-        return [preamble + word_problem(random.Random(number))[0] for number in range(self.problems)]
+        return [preamble + word_problem(random.Random(number))[0] for number in range(STEPS * self.problems)]
 
     @property
     def tiny(self) -> "Workload":
-        """It also serves to warm up."""
         return replace(self, problems=1, samples=TRL_MICRO_BATCH, max_tokens=4, tools=min(1, self.tools))
 
 
@@ -74,7 +84,7 @@ def _k3rl_step(folder: Path, work: Workload) -> Figures:
     rollout = RolloutConfig(max_tokens=work.max_tokens)
     runner = Runner(BuiltinEngine(model, EngineConfig()), load_chat(folder), {"bench": _Toss()}, rollout, Sandboxes())
     config = PolicyConfig(
-        steps=1,
+        steps=STEPS,
         problems=work.problems,
         samples=work.samples,
         optimizer=OptimizerConfig(name="adamw", lr=LR),
@@ -86,18 +96,19 @@ def _k3rl_step(folder: Path, work: Workload) -> Figures:
         return [Episode("bench", task, "max", number * work.samples + sample) for sample in range(work.samples)]
 
     with int16_products():
-        seconds, (step,) = time_steps(PolicyLoop(model, runner, GivenProblems(runner, problem), config).steps())
+        loop = PolicyLoop(model, runner, GivenProblems(runner, problem), config)
+        seconds, (step,) = time_steps(loop.steps(), WARM_UP)
     kept = "mean_tokens", "rollout_seconds", "update_seconds", "logprob_gap_max"
     return {"seconds": seconds, "weights": weights} | {name: step[name] for name in kept}
 
 
 def _k3rl(folder: Path, work: Workload) -> Figures:
+    figures = _k3rl_step(folder, work)
     if work == work.tiny:
-        return _k3rl_step(folder, work)
-    _k3rl_step(folder, work.tiny)
+        return figures
     with int16_products():
         peak = matmul_peak(our_dtype())
-    figures = _k3rl_step(folder, work) | {"matmul_peak_gflops": peak / 1e9}
+    figures["matmul_peak_gflops"] = peak / 1e9
     # Useful work for each weight and sampled token is 2 operations to generate, and 6 to train, or 4 if it is frozen.
     tokens = figures["mean_tokens"] * work.problems * work.samples
     for part, name, operations in ("rollout", "generation", 2), ("update", "training", 4 if work.lora_rank else 6):
@@ -107,17 +118,16 @@ def _k3rl(folder: Path, work: Workload) -> Figures:
     return figures
 
 
-def _trl(folder: Path, work: Workload, dtype: torch.dtype) -> Figures:
+def _trl(folder: Path, work: Workload, dtype: torch.dtype, sampling: Figures) -> Figures:
+    """`sampling` has TRL's settings for its sampler."""
     from datasets import Dataset
     from peft import LoraConfig
 
     def reward(completions: list[Any], **_: Any) -> list[float]:
         return [_reward(completion[0]["content"]) for completion in completions]
 
-    if work != work.tiny:
-        _trl(folder, work.tiny, dtype)
     settings = {
-        "max_steps": 1,
+        "max_steps": STEPS,
         "per_device_train_batch_size": TRL_MICRO_BATCH,
         "gradient_accumulation_steps": work.problems * work.samples // TRL_MICRO_BATCH,
         "num_generations": work.samples,
@@ -130,16 +140,27 @@ def _trl(folder: Path, work: Workload, dtype: torch.dtype) -> Figures:
     adapter = LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear") if rank else None
     prompts = Dataset.from_list([{"prompt": [SYSTEM, {"role": "user", "content": text}]} for text in work.prompts])
     inputs = {"reward_funcs": reward, "train_dataset": prompts, "peft_config": adapter}
-    seconds, (step,) = time_trl("GRPO", folder, dtype, settings, **inputs)
+    seconds, (step,) = time_trl("GRPO", folder, dtype, settings | sampling, WARM_UP, **inputs)
     return {"seconds": seconds, "mean_tokens": step["completions/mean_length"]}
+
+
+def _trl_with_vllm(folder: Path, work: Workload, dtype: torch.dtype) -> Figures:
+    with trl_vllm_peer.on_a_cpu(dtype):
+        return _trl(folder, work, dtype, trl_vllm_peer.SETTINGS)
 
 
 def run(bench: Bench) -> Figures:
     precisions = bench.peer_precisions()
+    python = vllm_python(bench)
 
     def race(folder: Path, work: Workload) -> Figures:
         work = work.tiny if bench.tiny else work
-        peers = {f"TRL GRPOTrainer in {name}": partial(_trl, folder, work, dtype) for name, dtype in precisions.items()}
+        peers: dict[str, Side] = {}
+        for precision, dtype in precisions.items():
+            peers[f"TRL GRPOTrainer in {precision}"] = partial(_trl, folder, work, dtype, {})
+            if python:
+                with_vllm = partial(_trl_with_vllm, folder, work, dtype)
+                peers[f"TRL GRPOTrainer with vLLM in {precision}"] = partial(in_other_python, python, with_vllm)
         return bench.race(partial(_k3rl, folder, work), peers, "seconds", "seconds per step")
 
     with model_folder(bench) as folder:
