@@ -40,6 +40,8 @@ INLINE void store(Output out, floats totals[ROWS][2], int rows) {
 INLINE void tile(const int32_t *a, const ints *b, int64_t depth, Output out, int rows, const char *ahead, int pace) {
     const ints *panels[] = {b, b + PANEL_VECTORS(depth)};
     floats totals[ROWS][2] = {0};
+    for (int row = 0; row < rows; row++)
+        for (int n = 0; n < STEP; n += 16) __builtin_prefetch(out.first + row * out.stride + n, 1);
     for (int64_t left = PARTS(depth, STEP) * LANES, at = 0; left > 0; left -= BLOCK / 2) {
         int64_t scales = at++;
         ints sums[ROWS][2] = {0};
