@@ -5,6 +5,8 @@ import os
 import shutil
 import subprocess
 import sys
+import sysconfig
+import venv
 from functools import partial
 
 import pytest
@@ -48,6 +50,13 @@ def test_sides_take_turns_and_the_peer_is_the_fastest_median_that_runs(monkeypat
     assert turns[5:] == ["steady", "lucky once", "k3rl", "k3rl", "lucky once", "steady"]
     with pytest.raises(RunError, match="No peer could run"):
         harness.Bench().race(lambda: {"seconds": 1}, {"broken": partial(side, "broken")}, "seconds", "s")
+
+
+def test_a_side_runs_in_another_environment_with_this_ones_packages(tmp_path):
+    venv.create(tmp_path, symlinks=True)
+    figures = harness.in_other_python(str(tmp_path / "bin/python"), sysconfig.get_paths)
+    assert figures["data"] == str(tmp_path)
+    assert figures["peak_gib"] > 0
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="elsewhere torch has another OpenMP")
