@@ -34,7 +34,7 @@ class ModelConfig(Settings):
     """The precision of the weights. auto is bfloat16 on a GPU that has it."""
     int16_products: bool = True
     """On an x86 CPU, training and its rollouts multiply large FP32 matrices in 16-bit integers, which is faster and
-    finer than TF32. The final evaluation is always in FP32."""
+    finer than TF32. Those rollouts cache keys and values in FP16. The final evaluation is always in FP32."""
     trust_remote_code: bool = False
     """Let a Hugging Face model's own modelling code run."""
 
