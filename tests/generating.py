@@ -1,11 +1,13 @@
 """Driving an engine by hand."""
 
+import random
 from pathlib import Path
 
 import pytest
 import torch
 
 from k3rl.engine import EngineConfig
+from k3rl.engine.lookup import Lookup
 from k3rl.model.draft_store import save_draft
 from k3rl.model.k3.draft import Draft
 from k3rl.train import scoring
@@ -22,6 +24,18 @@ def with_draft(model, folder, **settings):
     """An engine's settings, with an untrained draft in which every tap counts."""
     save_draft(Draft.new(model, None, 0).randomize(1), model, folder / "draft")
     return EngineConfig(draft_path=folder / "draft", **settings)
+
+
+def guess_at_random(monkeypatch, sequences):
+    """Make lookups guess how one of the token `sequences` goes on, for a while, and then go astray."""
+    rng = random.Random(0)
+
+    def guess(self, tokens, most, stop_tokens):
+        right = next((own[len(tokens) :] for own in sequences if own[: len(tokens)] == tokens), [])
+        guesses = [*right[: rng.randint(0, 4)], *rng.choices(tokens, k=rng.randint(0, 2))]
+        return [token for token in guesses if token not in stop_tokens][:most]
+
+    monkeypatch.setattr(Lookup, "guess", guess)
 
 
 def finish(engine):

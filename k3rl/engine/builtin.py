@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import cached_property
-from itertools import count, repeat
+from itertools import count, islice, repeat
 
 import torch
 from torch import Tensor
@@ -15,6 +15,7 @@ from k3rl.engine.cache import Cache, Row
 from k3rl.engine.config import EngineConfig
 from k3rl.engine.interface import Completion, Finish, Request
 from k3rl.engine.layouts import Decoding, Prefill, Verifying
+from k3rl.engine.lookup import Lookup
 from k3rl.engine.own_caches import OwnCaches
 from k3rl.engine.pages import PAGE, CacheShape, Capacity
 from k3rl.engine.sampling import sample, uniforms
@@ -42,7 +43,9 @@ class BuiltinEngine:
         self.drafter = Drafter(model, config.draft_path, config.draft_tokens) if config.draft_path else None
         if self.drafter:
             self._shape = self.drafter.extend(self._shape)
-        self._width = 1 + config.draft_tokens * bool(self.drafter)  # of each row's tokens in a decoding step
+        self._lookup = Lookup() if config.lookup_tokens and not (self.drafter or self._own_caches) else None
+        # The most tokens of a row in a decoding step.
+        self._width = 1 + config.draft_tokens * bool(self.drafter) + config.lookup_tokens * bool(self._lookup)
         self._capacity = Capacity.within(config.cache_gib, self._shape, config.max_sequences)
         self._rows: dict[int, Row] = {}  # all that are unfinished, by key
         self._waiting = Queue(config.shares, self._capacity)
@@ -182,12 +185,9 @@ class BuiltinEngine:
         return both_fill_it and row.tokens[:next_page_end] == other.tokens[:next_page_end]
 
     def _features(
-        self, rows: Sequence[Row], lengths: Sequence[int], layout: Prefill | Decoding, tokens: Tensor | None = None
+        self, rows: Sequence[Row], lengths: Sequence[int], layout: Prefill | Decoding, tokens: Tensor
     ) -> Tensor:
-        """Of `tokens`, which by default are so many of each row's that are not in the cache."""
-        if tokens is None:
-            unread = [token for row, n in zip(rows, lengths) for token in row.tokens[row.length : row.length + n]]
-            tokens = torch.tensor(unread, device=self._model.device)
+        """Of `tokens`, of which each row has so many."""
         drafting = self.drafter.following(layout) if self.drafter else nullcontext()
         with self._adapters.mixed([row.request.adapter for row in rows], lengths), drafting:
             return self._model.features(tokens, layout)
@@ -209,7 +209,8 @@ class BuiltinEngine:
         layout = Prefill(self._cache.pages, [row.table for row in rows], past, lengths)
         layout.images = [image for row in rows for image in row.request.images]
         layout.encoded = self._encoded
-        self._features(rows, lengths, layout)
+        unread_tokens = [token for row, n in zip(rows, lengths) for token in row.tokens[row.length : row.length + n]]
+        self._features(rows, lengths, layout, torch.tensor(unread_tokens, device=self._model.device))
         for row, memory in zip(rows, layout.memories):
             row.length, row.states = memory.length, memory.states
             if row.length == len(row.tokens) - 1:
@@ -257,7 +258,12 @@ class BuiltinEngine:
 
     def _decode(self) -> list[Completion]:
         rows = self._decoding
-        going_on = self._speculate(rows, self.drafter) if self.drafter else self._sample(rows)
+        if self.drafter:
+            going_on = self._speculate(rows, self.drafter)
+        elif any(guesses := [self._guess(row) for row in rows]):
+            going_on = self._check_guesses(rows, guesses)
+        else:
+            going_on = self._sample(rows)
         finished = [self._rows.pop(row.request.key) for row, goes_on in zip(rows, going_on) if not goes_on]
         for row in finished:
             self._take_out(row)
@@ -273,14 +279,18 @@ class BuiltinEngine:
         if self._own_caches:
             return self._own_caches.features(rows), distinct, sources
         layout = Decoding(pages, [row.table for row in distinct], [row.length for row in distinct])
-        fused = self._fused_step(distinct)
-        if fused:
-            features = fused(torch.tensor([row.tokens[-1] for row in distinct]), layout.positions, layout.table)
-        else:
-            features = self._features(distinct, [1] * len(distinct), layout)
+        features = self._step_features(distinct, [row.tokens[-1:] for row in distinct], layout)
         pairs = zip(rows, (distinct[source] for source in sources))
         pages.copy_tokens([(source.next_slot, row.next_slot) for row, source in pairs if row is not source])
         return features, distinct, sources
+
+    def _step_features(self, rows: Sequence[Row], read: Sequence[list[int]], layout: Decoding) -> Tensor:
+        """`read` has each row's tokens of this step."""
+        tokens = torch.tensor([token for own in read for token in own], device=self._model.device)
+        fused = self._fused_step(rows)
+        if fused:
+            return fused(tokens, layout.positions, layout.table)
+        return self._features(rows, list(map(len, read)), layout, tokens)
 
     def _fused_step(self, rows: Sequence[Row]) -> DecodingStep | None:
         """The model's decoding step in one call, if it has one. Its weights hold only the active adapter."""
@@ -307,8 +317,9 @@ class BuiltinEngine:
         pages = self._cache.pages
         before = [row.length for row in rows]
         read, q = drafter.propose(pages, rows)
-        layout = Verifying(pages, [row.table for row in rows], before, self._width)
-        logits = self._model.logits(self._features(rows, [self._width] * len(rows), layout, read.flatten()))
+        widths = [self._width] * len(rows)
+        layout = Verifying(pages, [row.table for row in rows], before, widths)
+        logits = self._model.logits(self._features(rows, widths, layout, read.flatten()))
         going_on = []
         for row, length, (tokens, logprobs) in zip(rows, before, drafter.verify(rows, logits, read, q)):
             going_on.append(all(map(self._extend, repeat(row), tokens, logprobs)))  # stops where the row ends
@@ -316,9 +327,38 @@ class BuiltinEngine:
         layout.keep([row.length - length for row, length in zip(rows, before)])
         return going_on
 
+    def _guess(self, row: Row) -> list[int]:
+        if not self._lookup:
+            return []
+        left = min(row.request.max_tokens - len(row.completion.tokens), self.longest - len(row.tokens))
+        return self._lookup.guess(row.tokens, min(self._width, left) - 1, row.request.stop_tokens)
+
+    def _check_guesses(self, rows: Sequence[Row], guesses: Sequence[list[int]]) -> list[bool]:
+        """Give each row tokens, up to the first that was not guessed. Returns whether each goes on."""
+        before = [row.length for row in rows]
+        read = [row.tokens[-1:] + own for row, own in zip(rows, guesses)]
+        layout = Verifying(self._cache.pages, [row.table for row in rows], before, list(map(len, read)))
+        logits = self._model.logits(self._step_features(rows, read, layout))
+        requests = [row.request for row, own in zip(rows, read) for _ in own]
+        positions = [len(row.tokens) + n for row, own in zip(rows, read) for n in range(len(own))]
+        draws = uniforms([request.seed for request in requests], positions)
+        cuts = [(request.top_k, request.top_p) for request in requests]
+        sampled = zip(*sample(logits, [request.temperature for request in requests], draws, cuts))
+        going_on = []
+        for row, own in zip(rows, guesses):
+            for guess, (token, logprob) in zip([*own, None], list(islice(sampled, len(own) + 1))):
+                goes_on = self._extend(row, token, logprob)
+                if token != guess:
+                    break
+            going_on.append(goes_on)
+        layout.keep([row.length - length for row, length in zip(rows, before)])
+        return going_on
+
     def _extend(self, row: Row, token: int, logprob: float) -> bool:
         """The row's last token is in the cache now, and this one follows it. Returns whether the row goes on."""
         request, completion = row.request, row.completion
+        if self._lookup:
+            self._lookup.learn(row.tokens, token)
         row.length += 1
         row.tokens.append(token)
         completion.tokens.append(token)

@@ -60,6 +60,8 @@ class EngineConfig(Settings):
     """The folder of model.path's draft model, with which the built-in engine decodes speculatively."""
     draft_tokens: int = Field(default=7, ge=1, le=15)
     """The tokens that the draft proposes in a step."""
+    lookup_tokens: int = Field(default=0, ge=0, le=31)
+    """The most tokens that the built-in engine guesses ahead from earlier replies. It changes only the speed."""
     vllm: VllmConfig = VllmConfig()
     """Settings of the vLLM back end."""
 

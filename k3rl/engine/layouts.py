@@ -1,7 +1,8 @@
 """The layouts through which a model reads and writes the paged cache."""
 
 from collections.abc import Sequence
-from functools import cached_property, partial
+from functools import cached_property
+from itertools import accumulate
 
 import torch
 from torch import Tensor
@@ -111,44 +112,47 @@ class Decoding(_Paged):
 
 
 class Verifying(Decoding):
-    """`width` tokens of each sequence, of which only the first few may prove right.
+    """`widths` tokens of the sequences, of which only the first few of each may prove right.
 
     The states stay as they were until `keep`, which replays those few from the projections that the pass left.
     """
 
-    def __init__(self, pages: Pages, tables: Sequence[list[int]], positions: list[int], width: int) -> None:
+    def __init__(self, pages: Pages, tables: Sequence[list[int]], positions: list[int], widths: list[int]) -> None:
         # Attention takes each token as a row of its own. Wrong ones' entries lie beyond the row's end, and do no harm.
-        places = [(table, first + n) for table, first in zip(tables, positions) for n in range(width)]
-        super().__init__(pages, [table for table, _ in places], [position for _, position in places])
-        self._rows, self._width = len(tables), width
+        owners = [row for row, width in enumerate(widths) for _ in range(width)]
+        places = [first + n for first, width in zip(positions, widths) for n in range(width)]
+        super().__init__(pages, [tables[row] for row in owners], places)
+        self._owners = torch.tensor(owners, device=pages.device)
+        self._widths = widths
+        self._starts = [0, *accumulate(widths[:-1])]
         self._windows: dict[int, Tensor] = {}
-        self._projections: dict[int, list[Tensor]] = {}
+        self._projections: dict[int, tuple[Tensor, ...]] = {}
 
     def convolve(self, layer: int, x: Tensor, taps: Tensor) -> Tensor:
-        recent = self._pages.states[layer, "conv"][: self._rows]
-        window = self._windows[layer] = torch.cat([recent, x.unflatten(0, (self._rows, -1))], 1)
-        shifted = [window[:, n : n + self._width] for n in range(len(taps))]
-        return kernels.sum_taps(shifted, taps).flatten(0, 1)
+        recent = self._pages.states[layer, "conv"][: len(self._widths)]
+        pairs = zip(recent.unbind(), x.split(self._widths))
+        window = self._windows[layer] = torch.cat([part for pair in pairs for part in pair])
+        firsts = (len(taps) - 1) * self._owners + torch.arange(len(x), device=x.device)
+        return kernels.convolve(window, taps, firsts)
 
     def delta_rule(
         self, layer: int, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, bounded: bool = True
     ) -> Tensor:
-        inputs = [x.unflatten(0, (self._rows, -1)).transpose(0, 1).contiguous() for x in (q, k, v, g, beta)]
-        self._projections[layer] = inputs
-        state = self._pages.states[layer, "kda"][: self._rows].clone()
-        step = partial(kernels.recurrent_kda, state=state)
-        return torch.stack([step(*token) for token in zip(*inputs)], 1).flatten(0, 1)
+        self._projections[layer] = q, k, v, g, beta
+        state = self._pages.states[layer, "kda"][: len(self._widths)].clone()
+        return kernels.recurrent_kda(q, k, v, g, beta, state, self._widths)
 
     def keep(self, counts: list[int]) -> None:
         """Advance each sequence's states over so many of its tokens."""
         device, states = self._pages.device, self._pages.states
-        kept = torch.tensor(counts, device=device)
         for layer, window in self._windows.items():
-            places = kept[:, None, None] + torch.arange(window.shape[1] - self._width, device=device)[:, None]
-            states[layer, "conv"][: self._rows] = window.take_along_dim(places, 1)
-        dropped = (torch.arange(self._width, device=device)[:, None] >= kept)[..., None]
-        for layer, (q, k, v, g, beta) in self._projections.items():
-            # With no decay and no update, a token leaves the state exactly as it is.
-            tokens = zip(q[: max(counts)], k, v, g.masked_fill(dropped[..., None], 0), beta.masked_fill(dropped, 0))
-            for token in tokens:
-                kernels.recurrent_kda(*token, states[layer, "kda"][: self._rows])
+            recent = states[layer, "conv"][: len(counts)]
+            reach = recent.shape[1]
+            firsts = [row * reach + start + count for row, (start, count) in enumerate(zip(self._starts, counts))]
+            recent.copy_(window[torch.tensor(firsts, device=device)[:, None] + torch.arange(reach, device=device)])
+        kept = torch.tensor(
+            [start + n for start, count in zip(self._starts, counts) for n in range(count)], device=device
+        )
+        for layer, projections in self._projections.items():
+            q, k, v, g, beta = (x.index_select(0, kept) for x in projections)
+            kernels.recurrent_kda(q, k, v, g, beta, states[layer, "kda"][: len(counts)], counts)

@@ -8,6 +8,7 @@ from types import ModuleType
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from k3rl_kernels import cpu, eager
 from k3rl_kernels.cpu import int16, kda
@@ -189,6 +190,11 @@ def convolve(x: Tensor, taps: Tensor, firsts: Tensor) -> Tensor:
     return convolution.convolve(x, taps, firsts) if out is None else out
 
 
+def _check_lengths(lengths: Sequence[int], tokens: int) -> None:
+    if sum(lengths) != tokens or min(lengths) < 1:
+        raise ValueError(f"lengths must be positive and add up to the {tokens} tokens, got {list(lengths)}")
+
+
 def chunk_kda(
     q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, lengths: Sequence[int], state: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
@@ -198,8 +204,7 @@ def chunk_kda(
     g: [tokens, heads, key], the log-decay, between -10 and 0. beta: [tokens, heads].
     state: FP32 [sequences, heads, key, value]; zero if absent.
     """
-    if sum(lengths) != len(q) or min(lengths) < 1:
-        raise ValueError(f"lengths must be positive and add up to the {len(q)} tokens, got {list(lengths)}")
+    _check_lengths(lengths, len(q))
     if state is None:
         state = q.new_zeros(len(lengths), *q.shape[1:], v.shape[-1], dtype=torch.float32)
     inputs = q, k, v, g, beta, state
@@ -208,13 +213,25 @@ def chunk_kda(
 
 
 @torch.no_grad()
-def recurrent_kda(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, state: Tensor) -> Tensor:
-    """One token of each sequence, shaped as for `chunk_kda`. Updates `state` in place. No gradient."""
+def recurrent_kda(
+    q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, state: Tensor, lengths: Sequence[int] | None = None
+) -> Tensor:
+    """One token of each sequence, or a few, shaped as for `chunk_kda`. Updates `state` in place. No gradient."""
     if not state.is_contiguous():
         raise ValueError("state must be contiguous")
+    if lengths is not None:
+        _check_lengths(lengths, len(q))
     inputs = q, k, v, g, beta, state
-    out = None if os.environ.get("K3RL_KERNELS") else kda.recurrent_kda(inputs)
-    return implementation(q).recurrent_kda(*inputs) if out is None else out
+    out = None if os.environ.get("K3RL_KERNELS") else kda.recurrent_kda(inputs, lengths or [1] * len(q))
+    if out is not None:
+        return out
+    step = implementation(q).recurrent_kda
+    if lengths is None:
+        return step(*inputs)
+    # With no decay and no update, a token of zeros leaves a state exactly as it is.
+    padded = (pad_sequence(list(x.split(list(lengths)))) for x in inputs[:-1])
+    outs = torch.stack([step(*token, state) for token in zip(*padded)], 1)
+    return torch.cat([own[:length] for own, length in zip(outs, lengths)])
 
 
 def attn_res_mix(values: Sequence[Tensor], query: Tensor, eps: float) -> Tensor:

@@ -62,6 +62,14 @@ def test_recurrent_steps_match_fla(device):
     assert_close(state, final)
 
 
+@pytest.mark.parametrize("width", [24, 32])  # the second has a C kernel
+def test_a_few_recurrent_steps_of_each_sequence_match_fla(device, width):
+    *per_token, state = kda_inputs(lengths := [3, 1, 5], key=width, value=width)
+    expected, final = naive(lengths, *per_token, state)
+    assert_close(kernels.recurrent_kda(*per_token, state, lengths), expected)
+    assert_close(state, final)
+
+
 compiled = pytest.mark.skipif(not build.compiler_works(), reason="there is no C compiler with OpenMP")
 
 

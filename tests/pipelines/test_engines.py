@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Replicate, distribute_tensor
 
-from generating import as_segment, gap, generate, vllm_python
+from generating import as_segment, count_tokens_read, gap, generate, vllm_python
 from k3rl import InputError, load_model
 from k3rl.engine import BuiltinEngine, Request
 from k3rl.engine.vllm import launch
@@ -35,6 +35,16 @@ def recipe(device="cpu", path="unused", **engine):
 
 def test_a_whole_model_that_takes_turns_with_its_engine_is_not_copied():
     assert type(Engines(recipe()).open(small_model(), SOLO)) is BuiltinEngine
+
+
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_only_a_deterministic_run_goes_without_lookups(deterministic):
+    settings = recipe(lookup_tokens=4).model_copy(update={"deterministic": deterministic})
+    engine = Engines(settings).open(model := small_model(), SOLO)
+    passes = count_tokens_read(model)
+    for key in range(2):
+        generate(engine, [Request(key, [1], 30, temperature=0)])
+    assert (len(passes) == 60) == deterministic
 
 
 def test_outside_ray_an_engine_of_its_own_runs_in_this_process():

@@ -64,12 +64,12 @@ def chunk_kda(inputs: Sequence[Tensor], lengths: Sequence[int]) -> tuple[Tensor,
     return call(_Kda, run, lengths, *(x.contiguous() for x in inputs)) if run else None
 
 
-def recurrent_kda(inputs: Sequence[Tensor]) -> Tensor | None:
+def recurrent_kda(inputs: Sequence[Tensor], lengths: Sequence[int]) -> Tensor | None:
     """The states are contiguous, and are updated in place."""
     run = _kernel(inputs)
     if not run:
         return None
     v = inputs[2]
     out = v.new_empty(v.shape)
-    _launch(run, [x.contiguous() for x in inputs], out, [1] * len(v))
+    _launch(run, [x.contiguous() for x in inputs], out, lengths)
     return out

@@ -129,7 +129,7 @@ def run(bench: Bench, finished: Path | None = None) -> Figures:
         if not (recipe.domains and target and all(map(directory.is_done, target.needs))):
             raise InputError(f"--run: {finished} must have domains, and have finished training one final model.")
         settings = recipe.model_dump(mode="json", exclude={"branch", "distill", "rl", "parallel", *recipe.added_stages})
-        settings["engine"] |= {"backend": "builtin", "separate": False, "draft_path": None}
+        settings["engine"] |= {"backend": "builtin", "separate": False, "draft_path": None, "lookup_tokens": 0}
         settings["model"]["path"] = str(target.path(directory))
         for loss in LOSSES:
             overrides = ["stages=[draft]", f"draft.loss={loss}", "draft.eval_tasks=0"]

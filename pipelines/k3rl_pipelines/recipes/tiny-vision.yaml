@@ -30,7 +30,7 @@ domains:
   general: {env: visual, options: {max_side: 64}}
 
 placement: {workers: 2, expert_workers: 2}
-engine: {max_sequences: 128}
+engine: {max_sequences: 128, lookup_tokens: 8}
 rollout: {max_tokens: 256}
 
 synth: {tasks: 4000}

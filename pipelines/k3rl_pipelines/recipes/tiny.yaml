@@ -30,7 +30,7 @@ domains:
 
 # At this size two workers with one thread each beat one worker with two.
 placement: {workers: 2}
-engine: {max_sequences: 128}
+engine: {max_sequences: 128, lookup_tokens: 8}
 rollout: {max_tokens: 256}
 
 synth: {tasks: 2000}

@@ -53,6 +53,8 @@ class Engines:
         recipe, config = self._recipe, self._recipe.engine
         if not drafts:
             config = config.model_copy(update={"draft_path": None})
+        if recipe.deterministic:  # rounding depends on the guesses, and a restart forgets where they came from
+            config = config.model_copy(update={"lookup_tokens": 0})
         is_sharded = any(map(sharding.is_sharded, model.parameters()))
         if not (config.backend == "vllm" or config.separate or is_sharded):
             self.stop()

@@ -7,9 +7,10 @@ import pytest
 import torch
 import transformers
 
-from generating import generate
+from generating import generate, guess_at_random
 from k3rl import load_model
 from k3rl.engine import BuiltinEngine, EngineConfig, Request
+from k3rl.errors import RunError
 from k3rl.model import lora
 from k3rl_kernels import int16_products
 from k3rl_kernels.cpu import int16
@@ -65,6 +66,26 @@ def test_it_gives_the_log_probabilities_of_transformers(tmp_path, fused_steps, f
     reference = reference_model(tmp_path, family, **changes)
     assert largest_gap(BuiltinEngine(load_model(tmp_path), EngineConfig()), reference, requests()) < TOLERANCE
     assert min(fused_steps) < 4 and max(fused_steps) > 32
+
+
+def test_it_checks_several_guesses_of_a_row_in_one_call(tmp_path, fused_steps, monkeypatch):
+    reference, model, request = reference_model(tmp_path, "llama"), load_model(tmp_path), Request(0, range(9), 40)
+    with int16_products():
+        (plain,) = generate(BuiltinEngine(model, EngineConfig()), [request])
+    guess_at_random(monkeypatch, [[*request.tokens, *plain.tokens]])
+    fused_steps.clear()
+    assert largest_gap(BuiltinEngine(model, EngineConfig(lookup_tokens=6)), reference, [request]) < TOLERANCE
+    assert len(fused_steps) < 25 and max(fused_steps) > 4
+
+
+def test_values_beyond_the_range_of_the_fp16_cache_name_the_setting_that_helps(tmp_path):
+    reference_model(tmp_path, "llama")
+    model, request = load_model(tmp_path), Request(0, range(9), 2)
+    model.decoder.layers[0].self_attn.v_proj.weight.data[0] *= 1e6
+    with int16_products(), pytest.raises(RunError, match=r"model\.int16_products=false"):
+        generate(BuiltinEngine(model, EngineConfig()), [request])
+    with int16_products(False):
+        assert len(generate(BuiltinEngine(model, EngineConfig()), [request])[0].tokens) == 2
 
 
 def test_it_follows_the_active_adapter_and_leaves_a_named_one_to_the_layers(tmp_path, fused_steps):

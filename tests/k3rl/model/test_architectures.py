@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 
 import k3rl
 from architectures import ROUTED, TABLE, VOCABULARY, logprobs_in
-from generating import as_segment, gap, generate
+from generating import as_segment, gap, generate, guess_at_random
 from k3rl.engine import BuiltinEngine, EngineConfig, Request
 from k3rl.engine.backend import Spec
 from k3rl.engine.remote.copy import BuiltinCopy
@@ -91,6 +91,15 @@ def test_decoding_has_transformers_logprobs_and_reads_no_token_twice(saved, name
     segments = sampled(ours)
     same(torch.tensor([x for segment in segments for x in segment.logprobs]), logprobs_in(theirs, segments, 0.7))
     assert sum(read) <= sum(len(segment.tokens) for segment in segments[2:]) + 4 + 5
+
+
+@every_row
+def test_right_and_wrong_guesses_leave_decoding_as_it_is(saved, name, monkeypatch):
+    model = k3rl.load_model(saved(name)[0])
+    plain = sampled(model)
+    guess_at_random(monkeypatch, [segment.tokens for segment in plain])
+    for ours, theirs in zip(sampled(model, lookup_tokens=5), plain):
+        assert ours.tokens == theirs.tokens and ours.logprobs == pytest.approx(theirs.logprobs, abs=1e-4)
 
 
 @every_row
