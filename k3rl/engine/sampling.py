@@ -12,7 +12,10 @@ import k3rl_kernels as kernels
 from k3rl.errors import RunError
 
 _BLOCK = 256  # a running sum is slow, so a block of tokens is drawn first, and then a token in it
-_NOT_FINITE = "The model gave non-finite logits. Its weights have diverged or are damaged."
+_NOT_FINITE = (
+    "The model gave non-finite logits. Its weights have diverged or are damaged. "
+    "If it runs on a CPU, its keys or values may instead exceed FP16's range: try model.int16_products=false."
+)
 
 
 def uniforms(seeds: Sequence[int], positions: Sequence[int]) -> Tensor:
