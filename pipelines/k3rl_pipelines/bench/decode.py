@@ -73,8 +73,9 @@ def _k3rl(work: Workload) -> Figures:
         return work.measure(partial(_generate_on, engine))
 
 
-def _vllm(python: str, work: Workload, dtype: torch.dtype) -> Figures:
-    config = EngineConfig.model_validate({"backend": "vllm", "cache_gib": 1, "vllm": {"python": python}})
+def _vllm(python: str, work: Workload, dtype: torch.dtype, eager: bool) -> Figures:
+    vllm = {"python": python, "eager": eager}
+    config = EngineConfig.model_validate({"backend": "vllm", "cache_gib": 1, "vllm": vllm})
     with closing(local_engine(load_model(work.folder, dtype), config, 1024)) as engine:
         return work.measure(partial(_generate_on, engine))
 
@@ -137,7 +138,8 @@ def run(bench: Bench) -> Figures:
             peers[f"transformers' generate in {precision}"] = partial(_generate, work, dtype)
             peers[f"transformers' continuous batching in {precision}"] = partial(_continuous_batching, work, dtype)
             if python:
-                peers[f"vLLM in {precision}"] = partial(_vllm, python, work, dtype)
+                peers[f"vLLM in {precision}"] = partial(_vllm, python, work, dtype, eager=True)
+                peers[f"vLLM in {precision}, compiled"] = partial(_vllm, python, work, dtype, eager=False)
         if shutil.which(llama_cpp_peer.SERVER) and not bench.tiny:
             for choice in "on", "off":
                 peers[f"llama.cpp in FP16, with flash attention {choice}"] = partial(_llama_cpp, work, choice)
