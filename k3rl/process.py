@@ -12,6 +12,8 @@ import psutil
 import torch
 import torch.distributed as dist
 
+from k3rl.team import starting_batch_threads
+
 #: How long a rank waits for the others on the host. One of them may be rolling out a very long episode.
 HOST_TIMEOUT = timedelta(hours=12)
 LOOPBACK = "127.0.0.1"
@@ -76,7 +78,8 @@ def join_process_group(store: dist.Store, rank: int, size: int, device: str, gpu
     Tensors on GPUs go over NCCL, in work that all ranks begin together. A wait of `gpu_timeout` there is a hang.
     """
     backend = "cpu:gloo,cuda:nccl" if device == "cuda" else "gloo"
-    dist.init_process_group(backend, timeout=HOST_TIMEOUT, world_size=size, rank=rank, store=store)
+    with starting_batch_threads():
+        dist.init_process_group(backend, timeout=HOST_TIMEOUT, world_size=size, rank=rank, store=store)
     if device == "cuda":
         assert dist.group.WORLD
         nccl: Any = dist.group.WORLD._get_backend(torch.device("cuda"))

@@ -1,7 +1,10 @@
 """The process group of one job, and its collectives."""
 
+import os
 import pickle
+import sys
 from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -11,6 +14,21 @@ from torch import Tensor
 
 Item = TypeVar("Item")
 _MESSAGE_ELEMENTS = 2**26
+
+
+@contextmanager
+def starting_batch_threads() -> Iterator[None]:
+    """Threads that this one starts meanwhile never preempt another when they wake.
+
+    gloo's polling thread otherwise preempts the one that holds its lock, and then spins for a whole time slice.
+    On busy cores that makes each small collective take 2 ms instead of 0.5.
+    """
+    with ExitStack() as stack:
+        if sys.platform == "linux" and os.sched_getscheduler(0) == os.SCHED_OTHER:
+            with suppress(OSError):  # some container runtimes have only one policy
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+                stack.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
+        yield
 
 
 def _messages(tensors: Sequence[Tensor]) -> Iterator[Sequence[Tensor]]:
@@ -76,7 +94,8 @@ class Team:
         """This rank's run of `size` consecutive ranks."""
         if size in (1, self.size):
             return SOLO if size == 1 else self
-        return Team(self.rank % size, size, dist.new_subgroups(size)[0])
+        with starting_batch_threads():
+            return Team(self.rank % size, size, dist.new_subgroups(size)[0])
 
     def sendable(self, x: Tensor) -> Tensor:
         """NCCL reads only device memory."""

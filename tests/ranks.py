@@ -21,6 +21,7 @@ from k3rl.optim.optimizer import OptimizerConfig
 from k3rl.parallel import balancing
 from k3rl.parallel.config import ParallelConfig
 from k3rl.parallel.spread import parallelize
+from k3rl.process import join_process_group
 from k3rl.team import SOLO, Team
 from k3rl.train import scoring
 from k3rl.train.trainer import Trainer, TrainerConfig
@@ -210,7 +211,8 @@ def _member(rank, size, folder, work):
     warnings.simplefilter("error", UserWarning)
     for number, (function, *arguments) in enumerate(work):
         team = Team((rank + number) % size, size)  # as in a run, where a worker's rank differs from job to job
-        dist.init_process_group("gloo", f"file://{folder}/meeting-{size}-{number}", world_size=size, rank=team.rank)
+        store = dist.FileStore(f"{folder}/meeting-{size}-{number}", size)
+        join_process_group(store, team.rank, size, "cpu", gpu_timeout=None)
         function(*arguments, folder, team)
         dist.barrier()
         dist.destroy_process_group()

@@ -5,7 +5,7 @@ torch.optim.Muon takes only whole 2-D matrices, and works in BF16, which is slow
 
 from collections import defaultdict
 from collections.abc import Set
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -13,6 +13,7 @@ from torch import Tensor
 import k3rl_kernels as kernels
 from k3rl.model import sharding
 from k3rl.model.sharding import local
+from k3rl.team import SOLO, Team
 
 _NEWTON_SCHULZ = 3.4445, -4.7750, 2.0315
 
@@ -46,23 +47,44 @@ def _orthogonalize_across(rows: Tensor, weights: list[Tensor], block: tuple[int,
     return team.exchange(orthogonalize(blocks).flatten(0, 1)[places].to(rows.dtype), receive, send)
 
 
+def _owners(shapes: dict[Tensor, tuple[int, int]], ranks: int) -> dict[Tensor, int]:
+    """A rank for each weight with blocks of that shape, so that all ranks have about as much to orthogonalise."""
+    costs = {weight: weight.numel() * min(block) for weight, block in shapes.items()}
+    loads = [0] * ranks
+    owners = {}
+    for weight in sorted(costs, key=costs.__getitem__, reverse=True):
+        owners[weight] = loads.index(min(loads))
+        loads[owners[weight]] += costs[weight]
+    return owners
+
+
 class Muon:
     """Updates have an RMS of about 0.2 * lr, like AdamW's, so the two can share a learning rate.
 
     `blocks` gives each weight's number of row blocks. They are orthogonalised on `device`.
+    A weight that every rank of `team` holds whole is updated by one of them, which sends it to the others.
     """
 
-    def __init__(self, blocks: dict[Tensor, int], momentum: float, weight_decay: float, device: torch.device) -> None:
-        self._momentum, self._weight_decay, self._device = momentum, weight_decay, device
+    def __init__(
+        self, blocks: dict[Tensor, int], momentum: float, weight_decay: float, device: torch.device, team: Team = SOLO
+    ) -> None:
+        self._momentum, self._weight_decay, self._device, self._team = momentum, weight_decay, device, team
         self.momenta = {weight: torch.zeros_like(weight) for weight in blocks}
+        shapes = {weight: (weight.shape[:-1].numel() // count, weight.shape[-1]) for weight, count in blocks.items()}
+        self._owners = _owners({x: block for x, block in shapes.items() if not sharding.is_sharded(x)}, team.size)
         self._alike: dict[tuple[tuple[int, int], bool], list[Tensor]] = defaultdict(list)
-        for weight, count in blocks.items():
-            columns = weight.shape[-1]
+        for weight in filter(self._is_updated_here, blocks):
             cut = sharding.is_sharded(weight) and weight.ndim == 2  # a shard of experts holds whole blocks
-            self._alike[(weight.numel() // columns // count, columns), cut].append(weight)
+            self._alike[shapes[weight], cut].append(weight)
+
+    def _is_updated_here(self, weight: Tensor) -> bool:
+        return weight not in self._owners or self._owners[weight] == self._team.rank
 
     @torch.no_grad()
     def step(self, lr: float, skipped: Set[Tensor] = frozenset()) -> None:
+        for weight, momentum in self.momenta.items():
+            if weight not in skipped:
+                local(momentum).lerp_(local(cast(Tensor, weight.grad)), 1 - self._momentum)
         for (block, cut), alike in self._alike.items():
             weights = [weight for weight in alike if weight not in skipped]
             if not weights:
@@ -72,13 +94,17 @@ class Muon:
             together *= sharding.holders(weights[0]).size if cut else 1
             for first in range(0, len(weights), together):
                 self._update(weights[first : first + together], block, cut, lr)
+        self._send_from_owners([weight for weight in self._owners if weight not in skipped])
+
+    def _send_from_owners(self, weights: list[Tensor]) -> None:
+        """As a sum with the other ranks' zeros, which is exact and takes few messages."""
+        for weight in weights:
+            if not self._is_updated_here(weight):
+                weight.zero_()
+        self._team.reduce(weights)
 
     def _update(self, weights: list[Any], block: tuple[int, int], cut: bool, lr: float) -> None:
-        directions = []
-        for weight in weights:
-            gradient = local(weight.grad)
-            momentum = local(self.momenta[weight]).lerp_(gradient, 1 - self._momentum)
-            directions.append(gradient.lerp(momentum, self._momentum).flatten(0, -2))
+        directions = [local(x.grad).lerp(local(self.momenta[x]), self._momentum).flatten(0, -2) for x in weights]
         rows = torch.cat(directions).to(self._device)
         rows = _orthogonalize_across(rows, weights, block) if cut else orthogonalize(rows.view(-1, *block))
         for weight, update in zip(map(local, weights), rows.flatten(0, -2).split([len(d) for d in directions])):

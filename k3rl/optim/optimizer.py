@@ -66,7 +66,7 @@ class Optimizer:
         self._masters: dict[Tensor, Any] = {weight: _master(weight, offload) for weight in self._names}
         blocks = model.muon_blocks() if config.name == "muon" else {}
         blocks = {self._masters[weight]: count for weight, count in blocks.items() if weight.requires_grad}
-        self._muon = Muon(blocks, config.momentum, config.weight_decay, sharding.working_device(model.head))
+        self._muon = Muon(blocks, config.momentum, config.weight_decay, sharding.working_device(model.head), team)
         rest = [master for master in self._masters.values() if master not in blocks]
         self._moments = {master: (torch.zeros_like(master), torch.zeros_like(master)) for master in rest}
         self._updates = torch.zeros((), device="cpu")

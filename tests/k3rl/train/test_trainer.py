@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import pytest
 import torch
 
@@ -167,6 +169,24 @@ def test_muon_on_heads_equals_pytorchs_muon_on_each_head():
             head.grad = gradient.clone()
         ours.step(lr=0.1), theirs.step()
     assert_close(whole - start, torch.cat(heads) - start, 0.05)  # PyTorch's works in BF16
+
+
+def test_ranks_that_hold_the_same_matrices_each_update_their_share():
+    def stepped(rank, size):
+        """What the rank would send, with the last matrix skipped, and its momenta."""
+        torch.manual_seed(0)
+        weights = [torch.randn(shape) for shape in [(8, 8)] * 4 + [(4, 8, 8), (2, 2)]]
+        for weight in weights:
+            weight.grad = torch.randn_like(weight)
+        team = SimpleNamespace(rank=rank, size=size, reduce=lambda tensors: None)
+        muon = Muon({x: len(x) if x.ndim == 3 else 1 for x in weights}, 0.95, 0.1, torch.device("cpu"), team)
+        muon.step(0.1, skipped={weights[-1]})
+        return [torch.cat([x.flatten() for x in part]) for part in (weights[:-1], weights[-1:], muon.momenta.values())]
+
+    (whole, *kept), (first, *first_kept), (second, *second_kept) = stepped(0, 1), stepped(0, 2), stepped(1, 2)
+    assert_close(first + second, whole, 1e-6)
+    assert first.count_nonzero() == second.count_nonzero() == len(whole) // 2
+    assert all(map(torch.equal, kept * 2, first_kept + second_kept))
 
 
 def test_muon_takes_query_key_and_value_by_head_and_experts_one_by_one():
