@@ -144,8 +144,8 @@ def _trl(folder: Path, work: Workload, dtype: torch.dtype, sampling: Figures) ->
     return {"seconds": seconds, "mean_tokens": step["completions/mean_length"]}
 
 
-def _trl_with_vllm(folder: Path, work: Workload, dtype: torch.dtype) -> Figures:
-    with trl_vllm_peer.on_a_cpu(dtype):
+def _trl_with_vllm(folder: Path, work: Workload, dtype: torch.dtype, eager: bool) -> Figures:
+    with trl_vllm_peer.on_a_cpu(dtype, eager):
         return _trl(folder, work, dtype, trl_vllm_peer.SETTINGS)
 
 
@@ -159,8 +159,9 @@ def run(bench: Bench) -> Figures:
         for precision, dtype in precisions.items():
             peers[f"TRL GRPOTrainer in {precision}"] = partial(_trl, folder, work, dtype, {})
             if python:
-                with_vllm = partial(_trl_with_vllm, folder, work, dtype)
-                peers[f"TRL GRPOTrainer with vLLM in {precision}"] = partial(in_other_python, python, with_vllm)
+                for vllm, eager in ("vLLM", True), ("compiled vLLM", False):
+                    side = partial(_trl_with_vllm, folder, work, dtype, eager)
+                    peers[f"TRL GRPOTrainer with {vllm} in {precision}"] = partial(in_other_python, python, side)
         return bench.race(partial(_k3rl, folder, work), peers, "seconds", "seconds per step")
 
     with model_folder(bench) as folder:

@@ -37,7 +37,7 @@ def _environment() -> dict[str, str]:
 
 
 @contextmanager
-def on_a_cpu(dtype: torch.dtype) -> Iterator[None]:
+def on_a_cpu(dtype: torch.dtype, eager: bool) -> Iterator[None]:
     """Meanwhile a GRPOTrainer with `SETTINGS` can start vLLM, and update its weights."""
     with patch.dict(os.environ, _environment()):
         layers = import_module("vllm.model_executor.layers.utils")
@@ -55,7 +55,7 @@ def on_a_cpu(dtype: torch.dtype) -> Iterator[None]:
             for layer in repacked:
                 repack(layer, remove_weight=False)
 
-        start = partial(generation.LLM, dtype=dtype, enforce_eager=True, kv_cache_memory_bytes=2**29, block_size=32)
+        start = partial(generation.LLM, dtype=dtype, enforce_eager=eager, kv_cache_memory_bytes=2**29, block_size=32)
         with (
             patch.object(layers, "dispatch_cpu_unquantized_gemm", repack_and_keep),
             patch.object(generation.VLLMGeneration, "sync_weights", sync_and_repack),
