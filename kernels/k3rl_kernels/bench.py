@@ -166,7 +166,8 @@ class Cases:
         moved = 3 * sum(x.nbytes for x in inputs) + 2 * inputs[2].nbytes
         yield Case("chunkwise KDA + backward", ours, 18 * inputs[0].numel() * s.head_dim, moved, peers)
 
-        step = [x.detach() for x in self._kda_inputs(s.decoding)]
+        q, k, v, g, beta = (x.detach() for x in self._kda_inputs(s.decoding))
+        step = q, k, v, g, beta
         peers = {"compiled PyTorch": partial(self.compile(eager.recurrent_kda), *step, state)}
         if fla:
             batch = (x[:, None] for x in step)
@@ -175,7 +176,7 @@ class Cases:
             )
         yield Case(
             "recurrent KDA",
-            partial(kernels.recurrent_kda, *[*step, state]),
+            partial(kernels.recurrent_kda, *step, state),
             6 * state.numel(),
             2 * state.nbytes,
             peers,

@@ -9,7 +9,7 @@ from torch import Tensor
 from k3rl_kernels.cpu.build import LEAST_WIDTH, Kernel, is_plain, kernel
 from k3rl_kernels.overhead import call
 
-_LEAST_NORM_WIDTH = 32  # that of a small head
+_LEAST_NORM_WIDTH = 96  # narrower ones gain little, and PyTorch rounds them as in the reference logits
 
 
 class _RmsNorm(torch.autograd.Function):
