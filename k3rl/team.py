@@ -18,7 +18,7 @@ _MESSAGE_ELEMENTS = 2**26
 
 @contextmanager
 def starting_batch_threads() -> Iterator[None]:
-    """Threads that this one starts meanwhile never preempt another when they wake.
+    """Threads that this one starts meanwhile get Linux's SCHED_BATCH, so they do not preempt others on waking.
 
     gloo's polling thread otherwise preempts the one that holds its lock, and then spins for a whole time slice.
     On busy cores that makes each small collective take 2 ms instead of 0.5.

@@ -187,7 +187,7 @@ class BuiltinEngine:
     def _features(
         self, rows: Sequence[Row], lengths: Sequence[int], layout: Prefill | Decoding, tokens: Tensor
     ) -> Tensor:
-        """Of `tokens`, of which each row has so many."""
+        """The model's features of the flat `tokens`. `lengths` says how many of them each row has."""
         drafting = self.drafter.following(layout) if self.drafter else nullcontext()
         with self._adapters.mixed([row.request.adapter for row in rows], lengths), drafting:
             return self._model.features(tokens, layout)
@@ -285,7 +285,7 @@ class BuiltinEngine:
         return features, distinct, sources
 
     def _step_features(self, rows: Sequence[Row], read: Sequence[list[int]], layout: Decoding) -> Tensor:
-        """`read` has each row's tokens of this step."""
+        """The features of a decoding step, in which each row reads its list of `read`."""
         tokens = torch.tensor([token for own in read for token in own], device=self._model.device)
         fused = self._fused_step(rows)
         if fused:
@@ -346,7 +346,8 @@ class BuiltinEngine:
         sampled = zip(*sample(logits, [request.temperature for request in requests], draws, cuts))
         going_on = []
         for row, own in zip(rows, guesses):
-            for guess, (token, logprob) in zip([*own, None], list(islice(sampled, len(own) + 1))):
+            drawn = list(islice(sampled, len(own) + 1))  # one for each guess, and one after the last
+            for guess, (token, logprob) in zip([*own, None], drawn):
                 goes_on = self._extend(row, token, logprob)
                 if token != guess:
                     break

@@ -61,7 +61,7 @@ class EngineConfig(Settings):
     draft_tokens: int = Field(default=7, ge=1, le=15)
     """The tokens that the draft proposes in a step."""
     lookup_tokens: int = Field(default=0, ge=0, le=31)
-    """The most tokens that the built-in engine guesses ahead from earlier replies. It changes only the speed."""
+    """The most tokens that the built-in engine guesses from earlier replies (n-gram speculative decoding)."""
     vllm: VllmConfig = VllmConfig()
     """Settings of the vLLM back end."""
 

@@ -1,7 +1,7 @@
-"""Guesses at a sequence's next tokens, looked up in what earlier replies said after the same few tokens.
+"""N-gram speculative decoding: the next tokens are guessed from what followed the last few in earlier replies.
 
 The model checks the guesses in one pass. Each position is sampled with plain decoding's own draw, and a guess counts
-only if that gives the same token. So guesses change the number of passes, and never the reply.
+only if that gives the same token. So the reply is plain decoding's, up to rounding.
 """
 
 from collections.abc import Collection, Sequence
