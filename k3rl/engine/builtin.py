@@ -308,9 +308,7 @@ class BuiltinEngine:
         features, distinct, sources = self._last_features(rows)
         logits = self._model.logits(features)
         draws = uniforms([row.request.seed for row in rows], [len(row.tokens) for row in rows])
-        temperatures = [row.request.temperature for row in distinct]
-        cuts = [(row.request.top_k, row.request.top_p) for row in distinct]
-        tokens, logprobs = sample(logits, temperatures, draws, cuts, sources)
+        tokens, logprobs = _sample_as_requested(logits, [row.request for row in distinct], draws, sources)
         return list(map(self._extend, rows, tokens, logprobs))
 
     def _speculate(self, rows: Sequence[Row], drafter: Drafter) -> list[bool]:
@@ -342,8 +340,7 @@ class BuiltinEngine:
         requests = [row.request for row, own in zip(rows, read) for _ in own]
         positions = [len(row.tokens) + n for row, own in zip(rows, read) for n in range(len(own))]
         draws = uniforms([request.seed for request in requests], positions)
-        cuts = [(request.top_k, request.top_p) for request in requests]
-        sampled = zip(*sample(logits, [request.temperature for request in requests], draws, cuts))
+        sampled = zip(*_sample_as_requested(logits, requests, draws))
         going_on = []
         for row, own in zip(rows, guesses):
             drawn = list(islice(sampled, len(own) + 1))  # one for each guess, and one after the last
@@ -369,6 +366,15 @@ class BuiltinEngine:
             completion.finish = Finish.STOP
             return False
         return len(completion.tokens) < request.max_tokens and len(row.tokens) < self.longest
+
+
+def _sample_as_requested(
+    logits: Tensor, requests: Sequence[Request], draws: Tensor, rows: Sequence[int] | None = None
+) -> tuple[list[int], list[float]]:
+    """`sample`, where each row of `logits` has its request's temperature, top-k and top-p."""
+    temperatures = [request.temperature for request in requests]
+    cuts = [(request.top_k, request.top_p) for request in requests]
+    return sample(logits, temperatures, draws, cuts, rows)
 
 
 def _distinct(rows: Sequence[Row]) -> tuple[list[Row], list[int]]:
