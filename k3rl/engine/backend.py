@@ -10,6 +10,7 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
+import k3rl_kernels as kernels
 from k3rl.engine.buckets import Bucket
 from k3rl.engine.config import EngineConfig, uses_gpu_transport
 from k3rl.engine.interface import Completion, Request
@@ -72,6 +73,7 @@ class Spec:
     packed: bool  # the routed experts have MXFP4 weights
     mxfp8: bool  # and MXFP8 inputs
     threads: int
+    int16_products: bool  # for the built-in engine on a CPU, as in the process that asks for it
     trust_remote_code: bool
     folder: Path | None = field(compare=False)
     log_folder: Path | None = field(default=None, compare=False)  # for vLLM's logs
@@ -101,6 +103,7 @@ class Spec:
             packed=any(part.quantized for part in model.modules() if isinstance(part, ExpertMatrices)),
             mxfp8=any(part.mxfp8 for part in model.modules() if isinstance(part, Experts)),
             threads=torch.get_num_threads(),
+            int16_products=kernels.allows_int16_products() and device == "cpu" and config.backend != "vllm",
             trust_remote_code=trust_remote_code,
             folder=model.folder and model.folder.resolve(),
             log_folder=log_folder,

@@ -3,6 +3,7 @@
 from k3rl_kernels.cpu.int16 import (
     KeptWeights,
     LowRank,
+    allows_int16_products,
     int16_products,
     keeping_weights,
     keeps_weights,
@@ -46,6 +47,7 @@ __all__ = [
     "Projection",
     "Quantized",
     "adapted_linears",
+    "allows_int16_products",
     "attn_res_mix",
     "baddbmm",
     "bmm",

@@ -20,6 +20,7 @@ from k3rl.engine.vllm import launch
 from k3rl.model import lora
 from k3rl.model.experts import Experts
 from k3rl.team import SOLO, Team
+from k3rl_kernels import int16_products
 from k3rl_pipelines.config.recipe import Recipe
 from k3rl_pipelines.nodes import local_ray
 from k3rl_pipelines.stages.engine_actors import _borrowed_gpus, _Place
@@ -144,6 +145,27 @@ def test_a_team_shares_its_engines_and_outlives_one(separate, tmp_path, monkeypa
         assert is_kept != separate  # a co-located engine sleeps until the next job
         assert kind == "EnginePool" and first[0] == first[1] != second[0] == second[1]
         assert (first[2], second[2]) == ({0}, {1})
+
+
+@pytest.mark.slow
+def test_an_engine_in_its_own_process_multiplies_as_each_job_does(tmp_path):
+    import transformers
+
+    sizes = {"hidden_size": 256, "intermediate_size": 256, "num_attention_heads": 4, "num_hidden_layers": 2}
+    config = transformers.LlamaConfig(vocab_size=256, initializer_range=0.1, **sizes)
+    transformers.LlamaForCausalLM(config).save_pretrained(tmp_path)
+    model, requests = load_model(tmp_path), [Request(0, range(9), 20, temperature=0)]
+    engines, own = Engines(settings := recipe(separate=True)), []
+    with local_ray(1):
+        for is_allowed in True, False:  # training, and then the evaluation
+            with int16_products(is_allowed):
+                (remote,) = generate(engines.open(model, SOLO), requests)
+                own += generate(BuiltinEngine(model, settings.engine), requests)
+            assert remote.logprobs == pytest.approx(own[-1].logprobs, abs=1e-5)
+        engines.stop()
+    if own[0].logprobs == own[1].logprobs:
+        pytest.skip("this processor has no fast 16-bit products")
+    assert own[0].logprobs != pytest.approx(own[1].logprobs, abs=1e-4)
 
 
 @pytest.mark.slow

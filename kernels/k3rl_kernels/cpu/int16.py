@@ -68,6 +68,10 @@ def int16_products(allowed: bool = True) -> Iterator[None]:
         _is_allowed = before
 
 
+def allows_int16_products() -> bool:
+    return _is_allowed
+
+
 @contextmanager
 def keeping_weights(kept: KeptWeights | None) -> Iterator[None]:
     """Meanwhile, this thread packs each weight only once. The caller empties `kept` whenever a weight changes."""

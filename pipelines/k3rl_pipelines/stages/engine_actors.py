@@ -5,6 +5,7 @@ import sys
 import uuid
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any, NamedTuple, cast
 
@@ -19,6 +20,7 @@ from k3rl.engine.vllm.follower import Follower
 from k3rl.errors import InputError, RunError
 from k3rl.process import tune_process
 from k3rl.team import Team
+from k3rl_kernels import int16_products
 
 _VISIBLE = "CUDA_VISIBLE_DEVICES"
 #: These wait for Ray to start a lost actor again. Other calls fail at once, so that requests move on.
@@ -116,6 +118,8 @@ def _prepare_actor(spec: Spec, borrowed_gpus: str) -> str:
 class _EngineActor(EngineServer):
     def __init__(self, spec: Spec, borrowed_gpus: str, followers: list[str]) -> None:
         host = _prepare_actor(spec, borrowed_gpus)
+        self._lifetime = ExitStack()  # open until the process ends
+        self._lifetime.enter_context(int16_products(spec.int16_products))
         super().__init__(spec, host, [cast(Follower, _Remote(name)) for name in followers])
 
 
