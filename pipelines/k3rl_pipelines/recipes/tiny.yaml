@@ -56,7 +56,7 @@ distill:
   steps: 60
   problems: 54
   micro_batch_tokens: 4096
-  optimizer: {lr: 1.0e-3, final_lr: 0}
+  optimizer: {lr: 7.0e-4, final_lr: 0}  # at 1e-3, a student can forget a rare decision for good
 
 eval: {tasks: 300}
 
