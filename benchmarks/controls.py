@@ -6,7 +6,6 @@ python benchmarks/controls.py runs/learning/seed0 [WORKERS]
 import json
 import math
 import random
-import shutil
 import sys
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
@@ -50,16 +49,20 @@ def max_effort_cell(run: Path, seed: int, domain: str, model_path: Path, shuffle
     return summarize(episodes)
 
 
-def branch(run: Path, name: str, copies: dict[str, str], *settings: str) -> Path:
-    """Run `tiny` in a new folder that starts with some of `run`'s finished jobs, as {new name: old name}."""
+def train_from_sft(run: Path, name: str, stage: str, *settings: str) -> Path:
+    """Run one stage of `tiny` on `run`'s SFT model, in a folder beside it. Returns the model that it makes."""
     out = run.with_name(f"{run.name}-{name}")
-    if not out.exists():
-        for new, old in copies.items():
-            shutil.copytree(run / old, out / new)
-        manifest = json.loads((run / "run.json").read_text())
-        (out / "run.json").write_text(json.dumps(manifest | {"settings": load_recipe("tiny", settings[2:]).flat()}))
-    run_measured(["tiny", *settings], out)
-    return out
+    run_measured(["tiny", f"stages=[{stage}]", f"model.path={run / 'sft/model'}", *settings, "--until", stage], out)
+    return out / stage / "model"
+
+
+def wrong_teachers(run: Path) -> dict[str, str]:
+    """Each domain gets the experts of the one before it."""
+    return {
+        f"{domain}/{effort}": str(run / "rl" / other / effort / "model")
+        for other, domain in zip(DOMAINS[-1:] + DOMAINS[:-1], DOMAINS)
+        for effort in ("max", "high", "low")
+    }
 
 
 def main() -> None:
@@ -71,16 +74,15 @@ def main() -> None:
     workers = int(sys.argv[2]) if len(sys.argv) > 2 else 2
     common = f"seed={seed}", f"placement.workers={workers}", "placement.threads=1", "tracking.enabled=false"
 
-    rotated = {f"rl/{domain}": f"rl/{DOMAINS[n - 1]}" for n, domain in enumerate(DOMAINS)}
-    wrong = branch(run, "wrong-teachers", {"sft": "sft", **rotated}, "--only", "distill", *common)
+    teachers = json.dumps(wrong_teachers(run))
+    wrong = train_from_sft(run, "wrong-teachers", "distill", *common, f"distill.teachers={teachers}")
     steps = math.ceil(sft["steps"] * rl["seconds"] / sft["seconds"])
-    more = [*common, f"model.path={run / 'sft/model'}", f"sft.steps={steps}", "sft.optimizer.lr=1e-3"]
-    longer = branch(run, "more-sft", {"synth": "synth"}, "--only", "sft", *more)
+    longer = train_from_sft(run, "more-sft", "sft", *common, f"sft.steps={steps}", "sft.optimizer.lr=1e-3")
 
     models = {
         "RL with shuffled rewards": (run / "sft/model", True),
-        "MOPD with the wrong teachers": (wrong / "distill/model", False),
-        f"SFT for {steps} more steps": (longer / "sft/model", False),
+        "MOPD with the wrong teachers": (wrong, False),
+        f"SFT for {steps} more steps": (longer, False),
     }
     rows = {
         "SFT": report["eval"]["sft"],
