@@ -141,6 +141,7 @@ def test_a_second_process_is_refused_here_and_elsewhere(url, tmp_path, monkeypat
 def test_a_process_that_lost_its_lease_writes_no_more_and_its_work_is_kept_aside(url, tmp_path):
     with pytest.raises(RunError, match="has taken over"), mirrored(url, first := tmp_path / "first") as copy:
         copy.lease._released.set()  # as in an outage that only this machine has
+        copy.lease._thread.join()  # a renewal that was under way would look like a living holder
         with mirrored(url, second := tmp_path / "second"):
             write(second, checkpoint(2))
         write(first, checkpoint(1))
