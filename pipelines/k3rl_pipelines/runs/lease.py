@@ -13,6 +13,7 @@ from k3rl.errors import InputError
 _log = logging.getLogger(__name__)
 NAME = ".lease"
 _RENEW_SECONDS = 10.0
+_RELEASE_SECONDS = 10.0  # that a renewal under way gets to end, since it would bring a removed lease back
 _EXPIRY = 6  # renewals missed
 
 
@@ -81,7 +82,7 @@ class Lease:
 
     def release(self) -> None:
         self._released.set()
-        self._thread.join(_RENEW_SECONDS)
+        self._thread.join(_RELEASE_SECONDS)
         with suppress(Exception):  # then it expires
             if self.is_held():
                 self._fs.rm_file(self._path)
