@@ -59,8 +59,8 @@ def train_from_sft(run: Path, name: str, stage: str, *settings: str) -> Path:
 def wrong_teachers(run: Path) -> dict[str, str]:
     """Each domain gets the experts of the one before it."""
     return {
-        f"{domain}/{effort}": str(run / "rl" / other / effort / "model")
-        for other, domain in zip(DOMAINS[-1:] + DOMAINS[:-1], DOMAINS)
+        f"{domain}/{effort}": str(run / "rl" / DOMAINS[number - 1] / effort / "model")
+        for number, domain in enumerate(DOMAINS)
         for effort in ("max", "high", "low")
     }
 

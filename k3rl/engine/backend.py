@@ -73,7 +73,7 @@ class Spec:
     packed: bool  # the routed experts have MXFP4 weights
     mxfp8: bool  # and MXFP8 inputs
     threads: int
-    int16_products: bool  # for the built-in engine on a CPU, as in the process that asks for it
+    int16_products: bool  # the job's setting, which an engine in another process must be told
     trust_remote_code: bool
     folder: Path | None = field(compare=False)
     log_folder: Path | None = field(default=None, compare=False)  # for vLLM's logs
@@ -91,6 +91,7 @@ class Spec:
         k3 = model.config if isinstance(model, K3Model) else None
         if model.folder is None and (config.backend == "vllm" or not k3):
             raise InputError("This engine starts from the model's folder. Save the model and load it again.")
+        is_builtin_on_cpu = device == "cpu" and config.backend != "vllm"
         return cls(
             config=config,
             context=min(context, model.context_length),
@@ -103,7 +104,7 @@ class Spec:
             packed=any(part.quantized for part in model.modules() if isinstance(part, ExpertMatrices)),
             mxfp8=any(part.mxfp8 for part in model.modules() if isinstance(part, Experts)),
             threads=torch.get_num_threads(),
-            int16_products=kernels.allows_int16_products() and device == "cpu" and config.backend != "vllm",
+            int16_products=is_builtin_on_cpu and kernels.allows_int16_products(),
             trust_remote_code=trust_remote_code,
             folder=model.folder and model.folder.resolve(),
             log_folder=log_folder,

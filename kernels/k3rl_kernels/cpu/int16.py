@@ -69,6 +69,7 @@ def int16_products(allowed: bool = True) -> Iterator[None]:
 
 
 def allows_int16_products() -> bool:
+    """The present setting of `int16_products`, whether or not this processor gains from them."""
     return _is_allowed
 
 

@@ -13,7 +13,7 @@ from k3rl.errors import InputError
 _log = logging.getLogger(__name__)
 NAME = ".lease"
 _RENEW_SECONDS = 10.0
-_RELEASE_SECONDS = 10.0  # that a renewal under way gets to end, since it would bring a removed lease back
+_RELEASE_SECONDS = 10.0  # how long `release` waits for a renewal, which could write a removed lease again
 _EXPIRY = 6  # renewals missed
 
 
